@@ -1,0 +1,52 @@
+"""Checks of shapes and options. Errors say what was expected, what came and the likely fix."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+
+from torch import Tensor
+
+
+def check_shape(name: str, tensor: Tensor, *shape: int | str, hint: str = "") -> None:
+    """Require a tensor of this shape, in which a string stands for an axis of any size."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"expected {name} to be a tensor, got {type(tensor).__name__}")
+    if tensor.ndim != len(shape) or any(
+        not isinstance(wanted, str) and wanted != size
+        for wanted, size in zip(shape, tensor.shape, strict=True)
+    ):
+        expected = ", ".join(map(str, shape)) + ("," if len(shape) == 1 else "")
+        raise ValueError(
+            f"expected {name} of shape ({expected}), got {tuple(tensor.shape)}"
+            + (f"; {hint}" if hint else "")
+        )
+
+
+def check_features(features: Tensor, channels: int) -> None:
+    """Require a (B, channels, H, W) map, and recognise what backbones often give instead."""
+    hint = "pass one feature map"
+    if isinstance(features, Tensor):
+        if features.ndim == 2:
+            hint = "these look pooled; pass the map before the pooling"
+        elif features.ndim == 3:
+            hint = "add the batch axis or, for tokens, let mlcls.Backbone put them on their grid"
+        elif features.ndim == 4 and features.shape[1] != channels:
+            last = features.shape[-1] == channels
+            hint = "this looks channels-last" if last else "build it with the backbone's width"
+    check_shape("features", features, "B", channels, "H", "W", hint=hint)
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Require one of the named choices, and suggest the nearest."""
+    if value not in choices:
+        nearest = get_close_matches(str(value), choices, n=1)
+        raise ValueError(
+            f"expected {name} to be one of {', '.join(map(repr, choices))}, got {value!r}"
+            + (f"; did you mean {nearest[0]!r}?" if nearest else "")
+        )
+
+
+def check_sizes(**sizes: int) -> None:
+    """Require widths and counts to be positive integers."""
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
+            raise ValueError(f"expected {name} to be a positive integer, got {size!r}")

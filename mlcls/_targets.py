@@ -1,0 +1,16 @@
+"""The one rule for targets: they lie in [0, 1], or equal `ignore_index`."""
+
+TARGET_RULE = (
+    "expected targets in [0, 1] or equal to ignore_index. If -1 means unknown (partial labels), "
+    "pass ignore_index=-1. If -1 means absent and 0 difficult (VOC, WIDER), convert with "
+    "mlcls.labels.from_signed"
+)
+
+
+def check_ignore_index(ignore_index: int | None) -> None:
+    """Refuse a marker for unknown labels that is also a valid label."""
+    if ignore_index is not None and 0 <= ignore_index <= 1:
+        raise ValueError(
+            f"expected ignore_index outside [0, 1], got {ignore_index}; if 0 marks difficult "
+            "labels (VOC, WIDER), convert with mlcls.labels.from_signed and pass ignore_index=-1"
+        )
