@@ -1,0 +1,115 @@
+"""Targets from the forms in which data sets store their labels."""
+
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlcls._precision import at_least_float32
+from mlcls._targets import check_ignore_index
+from mlcls.labels._names import checked_names, nearest_name
+
+
+def multi_hot(label_lists: Iterable[Iterable[str | int]], names: Iterable[str]) -> Tensor:
+    """Turn each image's list of labels into a row of zeros and ones.
+
+    Args:
+        label_lists: For each of N images, its labels as exact names or as indices into `names`.
+            A list may be empty, and may repeat a label.
+        names: The K class names, in column order.
+
+    Returns:
+        Float32 targets of shape (N, K).
+
+    Example:
+        >>> from mlcls.labels import multi_hot
+        >>> multi_hot([["cat", "sofa"], [1], []], ["cat", "dog", "sofa"])
+        tensor([[1., 0., 1.],
+                [0., 1., 0.],
+                [0., 0., 0.]])
+    """
+    columns = {name: column for column, name in enumerate(checked_names(names))}
+    rows = [_columns_of(labels, row, columns) for row, labels in enumerate(label_lists)]
+    targets = np.zeros((len(rows), len(columns)), dtype=np.float32)
+    for target, present in zip(targets, rows, strict=True):
+        target[present] = 1
+    return torch.from_numpy(targets)
+
+
+def _columns_of(labels: Iterable[str | int], row: int, columns: dict[str, int]) -> list[int]:
+    if isinstance(labels, Tensor | np.ndarray):
+        labels = labels.tolist()
+    if isinstance(labels, str | bytes | Mapping) or not isinstance(labels, Iterable):
+        raise TypeError(
+            f"expected a list of labels in row {row}, got {labels!r}; split a string of tags, "
+            "put a single label in a list, and give [] for an image without labels"
+        )
+    return [_column_of(label, row, columns) for label in labels]
+
+
+def _column_of(label: object, row: int, columns: dict[str, int]) -> int:
+    if isinstance(label, str):
+        if label in columns:
+            return columns[label]
+        if not label.strip():
+            fix = "drop empty tags after splitting"
+        elif label.strip().isdecimal():
+            fix = f"the nearest is {nearest_name(label, columns)!r}, and an index must be an int"
+        else:
+            fix = f"the nearest is {nearest_name(label, columns)!r}"
+        raise ValueError(f"expected a known name in row {row}, got {str(label)!r}; {fix}")
+    if isinstance(label, Tensor):
+        label = label.tolist()
+    if isinstance(label, bool) or not isinstance(label, Integral):
+        raise TypeError(
+            f"expected a name or an integer index in row {row}, got {label!r}; "
+            "rows that are multi-hot already need only torch.as_tensor"
+        )
+    if not 0 <= int(label) < len(columns):
+        raise ValueError(
+            f"expected an index from 0 to {len(columns) - 1} in row {row}, got {label}; "
+            "indices are positions in names, not category ids"
+        )
+    return int(label)
+
+
+def from_signed(signed: Tensor | np.ndarray, *, ignore_index: int = -1) -> Tensor:
+    """Convert the signed labels of PASCAL VOC and WIDER Attribute to targets.
+
+    ```text
+    signed   meaning                     target
+       1     present                     1
+      -1     absent                      0
+       0     difficult or unspecified    ignore_index
+    ```
+
+    Args:
+        signed: Values of 1, -1 and 0, in any shape.
+        ignore_index: The marker for unknown labels. Give the same one to the loss, the metrics
+            and `cooccurrence_graph`.
+
+    Returns:
+        New floating-point targets of the same shape.
+
+    Example:
+        >>> import torch
+        >>> from mlcls.labels import from_signed
+        >>> from_signed(torch.tensor([[1, -1, 0]]))
+        tensor([[ 1.,  0., -1.]])
+    """
+    if ignore_index is None:
+        raise TypeError(
+            "expected ignore_index to be an integer, got None; "
+            "to count difficult labels as absent, use from_signed(signed).clamp(min=0)"
+        )
+    check_ignore_index(ignore_index)
+    signed = at_least_float32(torch.as_tensor(signed))
+    invalid = (signed != 0) & (signed.abs() != 1)
+    if invalid.any():
+        raise ValueError(
+            "expected signed labels of 1 (present), -1 (absent) or 0 (difficult), got "
+            f"{signed[invalid][0].item():g} at {tuple(invalid.nonzero()[0].tolist())}"
+        )
+    return signed.clamp(min=0).masked_fill(signed == 0, ignore_index)
