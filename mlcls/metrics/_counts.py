@@ -1,0 +1,84 @@
+"""Precision, recall and their kin, from the counts of right and wrong decisions."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from mlcls.metrics._rows import POSITIVE, UNKNOWN
+
+
+class Counts(NamedTuple):
+    """Numbers of labels, for each class or for each image. Unknown labels are in none of them."""
+
+    hits: np.ndarray
+    predicted: np.ndarray
+    positives: np.ndarray
+    known: np.ndarray
+
+    @property
+    def precision(self) -> np.ndarray:
+        return ratio(self.hits, self.predicted)
+
+    @property
+    def recall(self) -> np.ndarray:
+        return ratio(self.hits, self.positives)
+
+    @property
+    def f1(self) -> np.ndarray:
+        return ratio(2 * self.hits, self.predicted + self.positives)
+
+    @property
+    def jaccard(self) -> np.ndarray:
+        return ratio(self.hits, self.predicted + self.positives - self.hits)
+
+    @property
+    def balanced_accuracy(self) -> np.ndarray:
+        negatives = self.known - self.positives
+        false_alarms = self.predicted - self.hits
+        return (self.recall + ratio(negatives - false_alarms, negatives)) / 2
+
+    def mean(self, values: np.ndarray) -> float:
+        """Average over the classes or images about which anything is known."""
+        # An exact sum does not depend on how the rows were ordered or shared among ranks.
+        return float(ratio(math.fsum(values), np.sum(self.known > 0)))
+
+
+def count(predicted: np.ndarray, labels: np.ndarray, *, axis: int) -> np.ndarray:
+    """The fields of `Counts`, stacked, summed over one axis of a block."""
+    positive, known = labels == POSITIVE, labels != UNKNOWN
+    masks = predicted & positive, predicted & known, positive, known
+    return np.stack([mask.sum(axis, dtype=np.int32) for mask in masks]).astype(np.int64)
+
+
+def ratio(part: np.ndarray | float, whole: np.ndarray | float) -> np.ndarray:
+    """A quotient that is 0 when there is nothing to divide by."""
+    return part / np.where(whole == 0, 1, whole)
+
+
+def class_scores(classes: Counts) -> dict[str, float]:
+    precision, recall = classes.mean(classes.precision), classes.mean(classes.recall)
+    pooled = Counts(*np.sum(classes, axis=1))
+    return {
+        "CP": precision,
+        "CR": recall,
+        "CF1": _harmonic_mean(precision, recall),
+        "macro_F1": classes.mean(classes.f1),
+        "OP": float(pooled.precision),
+        "OR": float(pooled.recall),
+        "OF1": float(pooled.f1),
+    }
+
+
+def image_scores(images: Counts) -> dict[str, float]:
+    precision, recall = images.mean(images.precision), images.mean(images.recall)
+    return {
+        "image_accuracy": images.mean(images.jaccard),
+        "image_precision": precision,
+        "image_recall": recall,
+        "image_F1": _harmonic_mean(precision, recall),
+    }
+
+
+def _harmonic_mean(precision: float, recall: float) -> float:
+    return float(ratio(2 * precision * recall, precision + recall))

@@ -1,0 +1,65 @@
+"""The one rule that turns scores into labels: a score counts if it is above its threshold."""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Threshold = float | Sequence[float] | Tensor | None
+
+
+def even_odds(from_logits: bool) -> float:
+    """The score that stands for a probability of one half."""
+    return 0.0 if from_logits else 0.5
+
+
+def per_class_thresholds(threshold: Threshold, num_classes: int, from_logits: bool) -> np.ndarray:
+    """Check a user's threshold, and copy it for each class."""
+    given = even_odds(from_logits) if threshold is None else threshold
+    values = torch.as_tensor(given, dtype=torch.float64, device="cpu").detach().numpy()
+    if values.shape not in ((), (num_classes,)):
+        raise ValueError(
+            f"expected one threshold, or one for each of {num_classes} classes, got shape "
+            f"{values.shape}"
+        )
+    if np.isnan(values).any():
+        raise ValueError("expected thresholds without NaN; use inf to predict a class never")
+    if from_logits and isinstance(threshold, float) and 0 < threshold < 1:
+        warnings.warn(
+            f"threshold={threshold:g} is a logit, like the scores, and stands for a probability of "
+            f"{1 / (1 + math.exp(-threshold)):.3f}. For a probability of {threshold:g}, pass "
+            f"torch.tensor({threshold:g}).logit(); if the logit is meant, pass it as a tensor",
+            stacklevel=3,
+        )
+    return np.full(num_classes, values)
+
+
+def above(scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    """Compare in the scores' own precision, as `scores > 0.3` does in PyTorch."""
+    with np.errstate(over="ignore"):
+        return scores > thresholds.astype(scores.dtype)
+
+
+def among_top(scores: np.ndarray, k: int) -> np.ndarray:
+    """Mark each row's k highest scores. Of tied ones, the earlier classes go first."""
+    if k >= scores.shape[1]:
+        return np.ones(scores.shape, bool)
+    last = np.partition(scores, -k, axis=1)[:, -k, None]
+    higher, tied = scores > last, scores == last
+    places_left = k - higher.sum(1, keepdims=True)
+    return higher | (tied & (tied.cumsum(1) <= places_left))
+
+
+def checked_names(class_names: Sequence[str], num_classes: int) -> tuple[str, ...]:
+    """Require one name for each class."""
+    if isinstance(class_names, str | dict | set | frozenset):
+        raise TypeError(
+            f"expected class_names to be a list in class order, got {type(class_names).__name__}"
+        )
+    names = tuple(map(str, class_names))
+    if len(names) != num_classes:
+        raise ValueError(f"expected {num_classes} class names, one per score, got {len(names)}")
+    return names

@@ -1,0 +1,107 @@
+"""Scores and labels as the metrics hold them: checked, five bytes a score, in blocks of rows.
+
+Working block by block, and a few classes at a time, keeps every temporary array small.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlcls._checks import check_shape
+from mlcls._precision import at_least_float32
+from mlcls._targets import TARGET_RULE, check_ignore_index
+
+NEGATIVE, POSITIVE, UNKNOWN, INVALID = 0, 1, 2, 3
+SCORES_PER_BLOCK = 2**18
+SCORES_PER_TRANSPOSE = 2**22
+
+
+class Block(NamedTuple):
+    """Some rows on the host: float32 or float64 scores, and one of the codes above for each."""
+
+    scores: np.ndarray
+    labels: np.ndarray
+
+
+def check_pair(scores: Tensor, target: Tensor, num_classes: int | str = "K") -> None:
+    """Require scores and targets of the same shape (N, K)."""
+    check_shape("scores", scores, "N", num_classes, hint="pass one row of logits per image")
+    check_shape("target", target, *scores.shape, hint="pass a 0 or 1 for each score")
+    if scores.shape[1] == 0:
+        raise ValueError(f"expected scores for at least one class, got {tuple(scores.shape)}")
+
+
+def check_scores(scores: np.ndarray, *, from_logits: bool = True, name: str = "scores") -> None:
+    """Refuse NaN, which has no rank, and probabilities that are none."""
+    if scores.size == 0:
+        return
+    lowest = scores.min()
+    if np.isnan(lowest):
+        raise ValueError(
+            f"expected {name} without NaN, got some; the model has diverged, or overflowed in "
+            "half precision"
+        )
+    if not from_logits and (lowest < 0 or scores.max() > 1):
+        raise ValueError(
+            f"expected probabilities in [0, 1], got {name} from {lowest:g} to {scores.max():g}; "
+            "for logits, leave out from_logits=False"
+        )
+
+
+def check_block(block: Block, *, from_logits: bool = True) -> None:
+    """Refuse bad scores, and the targets that `encode` marked."""
+    check_scores(block.scores, from_logits=from_logits)
+    if block.labels.max(initial=NEGATIVE) == INVALID:
+        column = np.argwhere(block.labels == INVALID)[0, 1]
+        raise ValueError(f"class {column} has an invalid target: {TARGET_RULE}")
+
+
+def encode(target: Tensor, ignore_index: int | None) -> Tensor:
+    """One byte per target. Bad values are marked, not raised, so that a GPU need not wait."""
+    target = at_least_float32(target.detach())
+    labels = (target >= 0.5).to(torch.int8)
+    labels.masked_fill_(target.clamp(0, 1) != target, INVALID)
+    if ignore_index is not None:
+        labels.masked_fill_(target == ignore_index, UNKNOWN)
+    return labels
+
+
+def to_host(tensor: Tensor) -> np.ndarray:
+    """The values of any tensor in float32 or float64, for reading only."""
+    return at_least_float32(tensor.detach().cpu()).numpy()
+
+
+def to_blocks(
+    scores: Tensor, target: Tensor, ignore_index: int | None, *, from_logits: bool = True
+) -> list[Block]:
+    """Check a user's tensors and cut them into at least one block."""
+    check_pair(scores, target)
+    check_ignore_index(ignore_index)
+    rows = max(1, SCORES_PER_BLOCK // scores.shape[1])
+    blocks = [
+        Block(to_host(some_scores), encode(some_targets, ignore_index).cpu().numpy())
+        for some_scores, some_targets in zip(scores.split(rows), target.split(rows), strict=True)
+    ]
+    for block in blocks:
+        check_block(block, from_logits=from_logits)
+    return blocks
+
+
+def by_class(blocks: Sequence[Block]) -> Iterator[Block]:
+    """Each class's column of scores and of labels, contiguous in memory."""
+    num_rows = sum(len(block.scores) for block in blocks)
+    width = max(1, SCORES_PER_TRANSPOSE // max(1, num_rows))
+    for first in range(0, blocks[0].scores.shape[1], width):
+        classes = slice(first, first + width)
+        scores = _transposed([block.scores[:, classes] for block in blocks])
+        labels = _transposed([block.labels[:, classes] for block in blocks])
+        yield from map(Block, scores, labels)
+
+
+def _transposed(parts: list[np.ndarray]) -> np.ndarray:
+    dtype = np.result_type(*{part.dtype for part in parts})
+    columns = np.empty((parts[0].shape[1], sum(map(len, parts))), dtype)
+    return np.concatenate([part.T for part in parts], axis=1, out=columns)

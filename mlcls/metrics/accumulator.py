@@ -1,0 +1,158 @@
+"""Collect an evaluation batch by batch, on one rank or many."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlcls._checks import check_shape, check_sizes
+from mlcls._collectives import gather_items
+from mlcls._targets import check_ignore_index
+from mlcls.metrics._decisions import Threshold, per_class_thresholds
+from mlcls.metrics._repeats import drop_repeats
+from mlcls.metrics._rows import SCORES_PER_BLOCK, Block, check_block, check_pair, encode
+from mlcls.metrics.ranking import Variant
+from mlcls.metrics.report import Report
+from mlcls.metrics.summary import Options, summarize
+
+
+class _Batch(NamedTuple):
+    scores: Tensor
+    labels: Tensor
+    indices: Tensor  # empty if none were given
+
+    def on_host(self) -> tuple[Block, np.ndarray]:
+        scores, labels, indices = (tensor.cpu().numpy() for tensor in self)
+        return Block(scores, labels), indices
+
+
+class MultiLabelMetrics:
+    """`multilabel_metrics` for data that comes in batches, possibly on several ranks.
+
+    AP needs every score, so they are all kept, on their own device: five bytes for a score with
+    its label (nine in float64). This is no `nn.Module`, so it stays out of checkpoints.
+
+    Args:
+        num_classes: K.
+        ignore_index: The target value that marks an unknown label, which is left out.
+        threshold: One value or (K,), **in the units of the scores**, so a logit by default. A
+            label is predicted if its score is above it. `None` is a probability of one half.
+        from_logits: `False` declares that scores and thresholds are probabilities.
+        top_k: Also report keys such as `"OF1_top3"`, for which each image keeps only its k
+            highest scores. `None` leaves them out.
+        threshold_top_k: Whether those k must be above the threshold too.
+        variant: The form of AP, as in `average_precision`.
+
+    Example:
+        >>> import torch
+        >>> metrics = MultiLabelMetrics(2)
+        >>> metrics.update(torch.tensor([[2.0, -1.0]]), torch.tensor([[1, 0]]))
+        >>> metrics.update(torch.tensor([[0.95, 3.0]]), torch.tensor([[0, 1]]))
+        >>> report = metrics.compute()
+        >>> report["mAP"], report["OF1"]
+        (1.0, 0.8)
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        ignore_index: int | None = None,
+        threshold: Threshold = None,
+        from_logits: bool = True,
+        top_k: int | None = 3,
+        threshold_top_k: bool = True,
+        variant: Variant = "step",
+    ) -> None:
+        check_sizes(num_classes=num_classes)
+        check_ignore_index(ignore_index)
+        self.num_classes = num_classes
+        self.ignore_index = ignore_index
+        thresholds = per_class_thresholds(threshold, num_classes, from_logits)
+        self._options = Options(thresholds, from_logits, top_k, threshold_top_k, variant).checked()
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every batch."""
+        self._merged: list[_Batch] = []
+        self._recent: list[_Batch] = []
+        self._recent_scores = 0
+
+    # A compiled step would otherwise be traced again for each length of the lists.
+    @torch.compiler.disable
+    def update(
+        self, scores: Tensor, target: Tensor, *, indices: Tensor | Sequence[int] | None = None
+    ) -> None:
+        """Add a copy of one batch.
+
+        On a GPU nothing is read back, so NaN scores and invalid targets are reported by
+        `compute`. On the CPU they are reported at once, and the batch is not added.
+
+        Args:
+            scores: (B, K) logits.
+            target: (B, K) in [0, 1]. A soft target counts as positive from 0.5 up.
+            indices: (B,) positions of the images in the dataset. Each is then counted once,
+                although `DistributedSampler` repeats some to even out the ranks.
+        """
+        check_pair(scores, target, self.num_classes)
+        if len(scores) == 0:
+            return
+        device = scores.device
+        batch = _Batch(
+            scores.detach().to(torch.promote_types(scores.dtype, torch.float32), copy=True),
+            encode(target, self.ignore_index).to(device, non_blocking=device.type == "cuda"),
+            _copy_indices(indices, len(scores)),
+        )
+        if device.type == "cpu":
+            block = Block(batch.scores.numpy(), batch.labels.numpy())
+            check_block(block, from_logits=self._options.from_logits)
+        if self._recent and _devices(batch) != _devices(self._recent[0]):
+            self._merge_recent()
+        self._recent.append(batch)
+        self._recent_scores += scores.numel()
+        if self._recent_scores >= SCORES_PER_BLOCK:
+            self._merge_recent()
+
+    def compute(self, *, all_ranks: bool = True) -> Report:
+        """Evaluate every batch since the last `reset`. The batches are kept.
+
+        Args:
+            all_ranks: In a process group, evaluate the batches of all ranks together. Every rank
+                must then make this call, even one without batches, and all get the same result.
+                With `False` a rank evaluates its own batches and waits for no other.
+
+        Returns:
+            A dict of floats in [0, 1] that prints as a table.
+        """
+        self._merge_recent()
+        parts = [batch.on_host() for batch in self._merged]
+        if all_ranks:
+            device = self._merged[0].scores.device if self._merged else None
+            parts = gather_items(parts, device=device)
+        # Checking after the exchange makes all ranks raise together, and leaves none waiting.
+        for block, _ in parts:
+            check_block(block, from_logits=self._options.from_logits)
+        return summarize(drop_repeats(parts), self._options)
+
+    def _merge_recent(self) -> None:
+        """Join small batches, whose tensor objects would outweigh their contents."""
+        if self._recent:
+            merged = [torch.cat(tensors) for tensors in zip(*self._recent, strict=True)]
+            self._merged.append(_Batch(*merged))
+            self._recent, self._recent_scores = [], 0
+
+
+def _devices(batch: _Batch) -> list[torch.device]:
+    return [tensor.device for tensor in batch]
+
+
+def _copy_indices(indices: Tensor | Sequence[int] | None, num_rows: int) -> Tensor:
+    if indices is None:
+        return torch.empty(0, dtype=torch.int64)
+    indices = torch.as_tensor(indices)
+    check_shape("indices", indices, num_rows, hint="pass each image's position in the dataset")
+    if indices.is_floating_point() or indices.dtype == torch.bool:
+        raise TypeError(f"expected integer indices, got {indices.dtype}")
+    return indices.to(torch.int64, copy=True)

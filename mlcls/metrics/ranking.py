@@ -1,0 +1,98 @@
+"""Average precision, which judges the order of the scores and needs no threshold."""
+
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlcls._checks import check_choice
+from mlcls.metrics._rows import POSITIVE, UNKNOWN, Block, by_class, to_blocks
+
+Variant = Literal["step", "envelope", "11_point"]
+
+
+def average_precision(
+    scores: Tensor, target: Tensor, *, ignore_index: int | None = None, variant: Variant = "step"
+) -> Tensor:
+    """Average precision (AP) of each class.
+
+    `AP = Σ ΔRecall · Precision` over the distinct scores, as in scikit-learn, so the order of
+    tied rows never matters. Scores are ranked as they come: pass logits, since a sigmoid rounds
+    large ones into ties.
+
+    Args:
+        scores: (N, K) logits, or anything else that is higher for a likelier label.
+        target: (N, K) in [0, 1]. A soft target counts as positive from 0.5 up.
+        ignore_index: The target value that marks an unknown label, which is left out.
+        variant: `"step"` is the sum above. `"envelope"` takes the best precision at that recall
+            or beyond (VOC 2010, Query2Label), and `"11_point"` averages the envelope at recalls
+            0, 0.1, ..., 1 (VOC 2007).
+
+    Returns:
+        (K,) in [0, 1], float64 on the CPU. NaN for a class without positives.
+
+    Example:
+        >>> import torch
+        >>> scores = torch.tensor([[6.0], [5.0], [4.0], [3.0], [2.0], [1.0]])
+        >>> target = torch.tensor([[1], [0], [0], [1], [1], [0]])
+        >>> average_precision(scores, target)
+        tensor([0.7000], dtype=torch.float64)
+        >>> average_precision(scores, target, variant="11_point")
+        tensor([0.7455], dtype=torch.float64)
+    """
+    check_variant(variant)
+    return torch.from_numpy(ap_by_class(to_blocks(scores, target, ignore_index), variant))
+
+
+def mean_average_precision(
+    scores: Tensor, target: Tensor, *, ignore_index: int | None = None, variant: Variant = "step"
+) -> float:
+    """The mean of `average_precision` over the classes that have a positive (mAP).
+
+    It takes the same arguments, and is NaN only if there is no positive at all.
+
+    Example:
+        >>> import torch
+        >>> scores = torch.tensor([[2.0, 1.0, 0.0], [1.0, 2.0, 0.0]])
+        >>> mean_average_precision(scores, torch.tensor([[1, 1, 0], [0, 0, 0]]))
+        0.75
+    """
+    per_class = average_precision(scores, target, ignore_index=ignore_index, variant=variant)
+    return per_class.nanmean().item()
+
+
+def check_variant(variant: str) -> None:
+    check_choice("variant", variant, get_args(Variant))
+
+
+def ap_by_class(blocks: Sequence[Block], variant: Variant) -> np.ndarray:
+    return np.array([_area(column, variant) for column in by_class(blocks)])
+
+
+def sorted_scores(column: Block) -> tuple[np.ndarray, np.ndarray]:
+    """One class's scores in rising order: those of its positives, and of all its known labels."""
+    scores, labels = column
+    return np.sort(scores[labels == POSITIVE]), np.sort(scores[labels != UNKNOWN])
+
+
+def count_from(rising: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """How many of the sorted scores reach each level."""
+    return len(rising) - np.searchsorted(rising, levels)
+
+
+def _area(column: Block, variant: Variant) -> float:
+    # Recall rises only at a positive, so it is enough to sort the bare values, which is far
+    # cheaper than sorting with indices, and to look up each positive among them.
+    positives, known = sorted_scores(column)
+    if len(positives) == 0:
+        return np.nan
+    precision = count_from(positives, positives) / count_from(known, positives)
+    if variant != "step":
+        precision = np.maximum.accumulate(precision)
+    if variant == "11_point":
+        # In integers, so that 3 positives of 10 do reach a recall of 0.3.
+        needed = (np.arange(11) * len(positives) + 9) // 10
+        precision = precision[-np.maximum(needed, 1)]
+    return precision.mean()
