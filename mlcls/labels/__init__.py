@@ -1,10 +1,13 @@
 """Targets, label graphs and label vectors from your own data."""
 
+from mlcls.labels.conceptnet import conceptnet_graph
 from mlcls.labels.cooccurrence import cooccurrence_graph
 from mlcls.labels.encoding import from_signed, multi_hot
 from mlcls.labels.graphs import fuse_graphs, normalize_graph, reweight_graph, threshold_graph
+from mlcls.labels.vectors import word_vectors
 
 __all__ = [
+    "conceptnet_graph",
     "cooccurrence_graph",
     "from_signed",
     "fuse_graphs",
@@ -12,4 +15,5 @@ __all__ = [
     "normalize_graph",
     "reweight_graph",
     "threshold_graph",
+    "word_vectors",
 ]

@@ -1,0 +1,106 @@
+"""The text format that GloVe, word2vec, fastText and Numberbatch share."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from itertools import takewhile
+from os import PathLike
+
+import numpy as np
+
+from mlcls.labels._lines import excerpt, line_error, numbered_lines
+
+_HEADER = re.compile(r"([0-9]{1,18})[ \t]+([1-9][0-9]{0,5})")
+_SEPARATOR = re.compile(r"[ \t]+")
+_NUMBER_CHARACTERS = b"0123456789+-.eE"
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def read_vectors(
+    path: str | PathLike[str], is_wanted: Callable[[str], bool], *, progress: bool
+) -> Iterator[tuple[str, list[float]]]:
+    """Check every line, and yield the wanted tokens with their vectors."""
+    promised = width = count = first = 0
+    with closing(numbered_lines(path, progress=progress)) as lines:
+        for number, line in lines:
+            if not first:
+                first = number
+                header = _HEADER.fullmatch(line)
+                promised, width = map(int, header.groups()) if header else (0, _width_of(line))
+                if not width:
+                    raise line_error(path, number, _not_a_vector(line))
+                gaps = b" " * (width - 1)
+                if header:
+                    continue
+            count += 1
+
+            # Converting numbers takes most of the time, so skip sound lines that nobody wants.
+            token, _, values = line.partition(" ")
+            is_plain = values.encode().translate(None, _NUMBER_CHARACTERS) == gaps
+            if values and is_plain and "  " not in values and not is_wanted(token):
+                continue
+            try:
+                token, vector = _parse(line, width, first)
+            except ValueError as error:
+                raise line_error(path, number, str(error)) from None
+            if is_wanted(token):
+                yield token, vector
+    if not first:
+        raise line_error(path, 1, "expected word vectors, got an empty file; download it again")
+    if count < promised:
+        raise line_error(
+            path,
+            number,
+            f"expected the {promised:,} vectors that the header promises, got {count:,}; download "
+            "the file again or, if you shortened it, delete its header line",
+        )
+
+
+def _width_of(line: str) -> int:
+    return len(list(takewhile(_is_number, reversed(_SEPARATOR.split(line)[1:]))))
+
+
+def _parse(line: str, width: int, first: int) -> tuple[str, list[float]]:
+    """Take the numbers from the right, since a token may contain spaces."""
+    fields = _SEPARATOR.split(line)
+    words, values = fields[:-width], fields[-width:]
+    if not words or _ends_in_a_value(words, values):
+        raise ValueError(
+            f"expected a token and {width} numbers, the width that line {first} sets, got "
+            f"{_width_of(line)} in {excerpt(line)}; repair or delete the faulty line, or download "
+            "the file again"
+        )
+    try:
+        vector = list(map(float, values))
+    except ValueError:
+        fault = next(value for value in values if not _is_number(value))
+    else:
+        if np.abs(vector).max() <= _LARGEST:
+            return " ".join(words), vector
+        fault = next(value for value in values if not abs(float(value)) <= _LARGEST)
+    raise ValueError(
+        f"expected a token and {width} finite numbers, got {excerpt(fault)} among them; "
+        "repair or delete the line, or download the file again"
+    )
+
+
+def _ends_in_a_value(words: list[str], values: list[str]) -> bool:
+    """Tell a line with a number too many from a token such as 'route 66' before decimals."""
+    if len(words) == 1 or not _is_number(words[-1]) or words[-1].isalpha():  # 'to infinity'
+        return False
+    return not words[-1].isdigit() or "." not in values[0] or any(map(_is_number, words[1:-1]))
+
+
+def _is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _not_a_vector(line: str) -> str:
+    return (
+        "expected a token and its numbers, or a header of two integers, separated by spaces; got "
+        f"{excerpt(line)}. Delete the line if it is a title, and write decimals with a point"
+    )

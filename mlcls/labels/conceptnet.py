@@ -1,0 +1,167 @@
+"""The label graph that a knowledge base implies."""
+
+import json
+import warnings
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from os import PathLike
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from mlcls.labels._lines import excerpt, line_error, numbered_lines
+from mlcls.labels._names import checked_names, concept_prefix, phrases_for, term_of
+
+# For each assertion that holds a label, the positions of its two terms; None for any other term.
+_Matches = Generator[tuple[int | None, int | None], None, None]
+
+
+def conceptnet_graph(
+    path: str | PathLike[str] | Iterable[Sequence[str]],
+    names: Iterable[str],
+    *,
+    aliases: Mapping[str, str] | None = None,
+    language: str = "en",
+    progress: bool = False,
+) -> Tensor:
+    """Build MLADG's knowledge graph from ConceptNet 5 (Speer et al., AAAI 2017) or your own pairs.
+
+    Rows are receivers, and the diagonal is zero.
+
+    ```text
+    G[i,j] = assertions that hold labels i and j / assertions that hold label i      i ≠ j
+    ```
+
+    Every assertion counts once, whatever its relation, direction and weight. A label matches a
+    whole term in any sense: `cat` matches `/c/en/cat` and `/c/en/cat/n/wn/animal`, but neither
+    `/c/en/cat_food` nor `/c/ro/cat`. Labels with the same term get the same neighbours, and no
+    edge between them. The input is streamed, so memory does not grow with it.
+
+    Args:
+        path: ConceptNet's assertions file, plain or `.gz`. Or any iterable of `(head, tail)`
+            pairs, written as phrases or as ConceptNet URIs.
+        names: The K class names. Letter case does not matter, and a space, a hyphen and an
+            underscore are alike.
+        aliases: The phrase to look up in place of a name, such as `{"tvmonitor": "television"}`.
+        language: The language in which URIs are matched.
+        progress: Show a progress bar.
+
+    Returns:
+        A float32 graph of shape (K, K).
+
+    Raises:
+        ValueError: For a malformed, truncated or over-long line, with its file and number.
+
+    Warns:
+        UserWarning: With the labels that no assertion holds. They get no edges.
+
+    Example:
+        >>> from mlcls.labels import conceptnet_graph
+        >>> pairs = [("cat", "sofa"), ("cat", "pet"), ("TV", "sofa")]
+        >>> conceptnet_graph(pairs, ["cat", "sofa", "tvmonitor"], aliases={"tvmonitor": "tv"})
+        tensor([[0.0000, 0.5000, 0.0000],
+                [0.5000, 0.0000, 0.5000],
+                [0.0000, 1.0000, 0.0000]])
+    """
+    names = checked_names(names)
+    prefix = concept_prefix(language)
+    terms = [term_of(phrase) for phrase in phrases_for(names, aliases)]
+    positions = {term: position for position, term in enumerate(terms)}
+    if isinstance(path, str | PathLike):
+        matches = _matches_in_file(path, positions, prefix, progress)
+    else:
+        matches = _matches_in_pairs(path, positions, prefix, progress)
+
+    held = [0] * len(terms)
+    together = np.zeros((len(terms), len(terms)), dtype=np.int64)
+    for head, tail in matches:
+        if head is not None:
+            held[head] += 1
+        if tail is not None and tail != head:
+            held[tail] += 1
+            if head is not None:
+                together[head, tail] += 1
+
+    order = [positions[term] for term in terms]
+    if unseen := [name for name, position in zip(names, order, strict=True) if not held[position]]:
+        warnings.warn(
+            f"no assertion holds {len(unseen)} of the {len(names)} labels, so they get no edges: "
+            f"{unseen}; give them other spellings with aliases={{name: phrase}}, or check "
+            f"language={language!r}",
+            stacklevel=2,
+        )
+    shares = (together + together.T) / np.maximum(held, 1)[:, None]
+    return torch.from_numpy(shares[np.ix_(order, order)]).float()
+
+
+def _matches_in_file(
+    path: str | PathLike[str], positions: dict[str, int], prefix: str, progress: bool
+) -> _Matches:
+    def position_of(uri: str) -> int | None:
+        return positions.get(uri.split("/", 4)[3].rstrip()) if prefix in uri else None
+
+    number = 0
+    with closing(numbered_lines(path, progress=progress)) as lines:
+        for number, line in lines:
+            try:
+                uri, _, start, end, details = line.split("\t")
+            except ValueError:
+                raise line_error(path, number, _wrong_columns(line)) from None
+            # Table writers, such as that of pandas, put the JSON in quotes.
+            if not (uri.startswith("/a/") and start and end and details.endswith(("}", '}"'))):
+                raise line_error(path, number, _not_an_assertion(line))
+            head, tail = position_of(start), position_of(end)
+            if head is not None or tail is not None:
+                yield head, tail
+    if not number:
+        raise line_error(path, 1, "expected assertions, got an empty file; download it again")
+    # Parsing all the JSON would be slow, and only the last line can be cut by a broken download.
+    if not _is_whole_json(details):
+        raise line_error(path, number, _not_an_assertion(line))
+
+
+def _matches_in_pairs(
+    pairs: Iterable[Sequence[str]], positions: dict[str, int], prefix: str, progress: bool
+) -> _Matches:
+    def position_of(text: str) -> int | None:
+        phrase = " ".join(text.split())
+        if phrase.startswith(prefix):
+            phrase = phrase.removeprefix(prefix).partition("/")[0]
+        return positions.get(term_of(phrase))
+
+    for index, pair in enumerate(tqdm(pairs, unit=" pairs", disable=not progress)):
+        match pair.tolist() if isinstance(pair, np.ndarray) else pair:
+            case [str(head), str(tail)]:
+                yield position_of(head), position_of(tail)
+            case _:
+                raise ValueError(
+                    f"expected a (head, tail) pair of strings at index {index}, got "
+                    f"{excerpt(str(pair))}; drop the relation from triples, and pass a file by "
+                    "its path"
+                )
+
+
+def _is_whole_json(cell: str) -> bool:
+    try:
+        json.loads(cell[1:-1].replace('""', '"') if cell.startswith('"') else cell)
+    except ValueError:
+        return False
+    return True
+
+
+def _wrong_columns(line: str) -> str:
+    columns = len(line.split("\t"))
+    return (
+        f"expected 5 tab-separated columns (URI, relation, start, end, JSON), got {columns} in "
+        f"{excerpt(line)}; if the file is cut short or was saved with another separator, download "
+        "it again, and if it has another format, pass its rows as (head, tail) pairs"
+    )
+
+
+def _not_an_assertion(line: str) -> str:
+    return (
+        "expected an assertion with a URI '/a/…', two terms and a whole JSON object, got "
+        f"{excerpt(line)}; delete the line if it is a header, or download the file again"
+    )
