@@ -1,1 +1,20 @@
-"""transforms"""
+"""Views of a batch: transforms of images and their maps, and crops guided by attention."""
+
+from mlcls.transforms.affine import RandomAffine
+from mlcls.transforms.attention import attention_crop, attention_erase, mean_attention_crop
+from mlcls.transforms.base import Compose, ViewTransform
+from mlcls.transforms.geometric import HorizontalFlip, Rotate90, Scale, Translate, VerticalFlip
+
+__all__ = [
+    "Compose",
+    "HorizontalFlip",
+    "RandomAffine",
+    "Rotate90",
+    "Scale",
+    "Translate",
+    "VerticalFlip",
+    "ViewTransform",
+    "attention_crop",
+    "attention_erase",
+    "mean_attention_crop",
+]

@@ -1,0 +1,31 @@
+"""What the transforms take in: batches of images, ranges of values and random draws."""
+
+import torch
+from torch import Tensor
+
+from mlcls._checks import check_shape
+
+
+def check_images(images: Tensor) -> None:
+    """Require a batch that can be interpolated."""
+    check_shape("images", images, "B", "C", "H", "W", hint="pass a batch, such as image[None]")
+    if not images.is_floating_point():
+        raise TypeError(
+            f"expected floating-point images, got {images.dtype}; convert and normalise them first"
+        )
+
+
+def as_range(value: float | tuple[float, float]) -> tuple[float, ...]:
+    """A number is the range that holds nothing else."""
+    return tuple(value) if isinstance(value, (tuple, list)) else (value, value)
+
+
+def uniform(low: float, high: float, batch: Tensor, generator: torch.Generator | None) -> Tensor:
+    """One float32 draw per image, on the batch's device wherever the generator lives."""
+    if low == high:
+        return batch.new_full(batch.shape[:1], low, dtype=torch.float32)
+    device = batch.device if generator is None else generator.device
+    draws = torch.empty(batch.shape[0], dtype=torch.float32, device=device)
+    draws.uniform_(low, high, generator=generator)
+    # A copy towards the host must be waited for; one towards an accelerator need not be.
+    return draws.to(batch.device, non_blocking=device.type == "cpu")
