@@ -1,6 +1,7 @@
 """Communication between ranks. In a single process every function is the identity."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -21,10 +22,10 @@ def gather_items(items: Sequence[T], *, device: torch.device | None = None) -> l
     """
     if world_size() == 1:
         return list(items)
-    gpu = device if device is not None and device.type == "cuda" else None
+    on_gpu = torch.cuda.device(device) if device and device.type == "cuda" else nullcontext()
     by_rank: list[list[T]] = [[] for _ in range(world_size())]
     # Gloo fills the buffers from its own thread, which may not write to inference tensors.
-    with torch.cuda.device(-1 if gpu is None else gpu), torch.inference_mode(False):
+    with on_gpu, torch.inference_mode(False):
         # One item at a time, since serialising makes several copies.
         for turn in range(max(_all_gather(len(items)))):
             sent = _all_gather(list(items[turn : turn + 1]))

@@ -27,6 +27,12 @@ def per_class_thresholds(threshold: Threshold, num_classes: int, from_logits: bo
         )
     if np.isnan(values).any():
         raise ValueError("expected thresholds without NaN; use inf to predict a class never")
+    # Tuning can put a threshold a rounding step below a probability of 0.
+    if not from_logits and (outside := np.isfinite(values) & (abs(values - 0.5) > 0.500001)).any():
+        raise ValueError(
+            f"expected thresholds in [0, 1], like the probabilities, got {values[outside][0]:g}; "
+            "thresholds that were tuned on logits must be applied to logits"
+        )
     if from_logits and isinstance(threshold, float) and 0 < threshold < 1:
         warnings.warn(
             f"threshold={threshold:g} is a logit, like the scores, and stands for a probability of "

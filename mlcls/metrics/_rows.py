@@ -59,14 +59,31 @@ def check_block(block: Block, *, from_logits: bool = True) -> None:
         raise ValueError(f"class {column} has an invalid target: {TARGET_RULE}")
 
 
+def class_indices(name: str, values: np.ndarray, num_classes: int) -> np.ndarray:
+    """Require whole numbers that each name a class."""
+    valid = np.isin(values, np.arange(num_classes))
+    if not valid.all():
+        raise ValueError(
+            f"expected {name} to hold class indices from 0 to {num_classes - 1}, got "
+            f"{values[~valid][0]:g}; count classes from 0, and leave out the unknown ones"
+        )
+    return values.astype(np.int64)
+
+
+def rows_per_block(num_classes: int) -> int:
+    return max(1, SCORES_PER_BLOCK // num_classes)
+
+
 def encode(target: Tensor, ignore_index: int | None) -> Tensor:
     """One byte per target. Bad values are marked, not raised, so that a GPU need not wait."""
     target = at_least_float32(target.detach())
-    labels = (target >= 0.5).to(torch.int8)
-    labels.masked_fill_(target.clamp(0, 1) != target, INVALID)
-    if ignore_index is not None:
-        labels.masked_fill_(target == ignore_index, UNKNOWN)
-    return labels
+    # Comparing in place keeps these masks in floats, which a CPU does several times faster.
+    labels = target.clone().ge_(0.5)
+    outside = target.clamp(0, 1).ne_(target)
+    labels = labels.maximum(outside.mul_(INVALID))
+    if ignore_index is not None:  # it lies outside [0, 1], so it has just been marked invalid
+        labels.add_(target.clone().eq_(ignore_index), alpha=UNKNOWN - INVALID)
+    return labels.to(torch.int8)
 
 
 def to_host(tensor: Tensor) -> np.ndarray:
@@ -80,7 +97,7 @@ def to_blocks(
     """Check a user's tensors and cut them into at least one block."""
     check_pair(scores, target)
     check_ignore_index(ignore_index)
-    rows = max(1, SCORES_PER_BLOCK // scores.shape[1])
+    rows = rows_per_block(scores.shape[1])
     blocks = [
         Block(to_host(some_scores), encode(some_targets, ignore_index).cpu().numpy())
         for some_scores, some_targets in zip(scores.split(rows), target.split(rows), strict=True)

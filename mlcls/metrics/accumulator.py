@@ -1,6 +1,6 @@
 """Collect an evaluation batch by batch, on one rank or many."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from mlcls._collectives import gather_items
 from mlcls._targets import check_ignore_index
 from mlcls.metrics._decisions import Threshold, per_class_thresholds
 from mlcls.metrics._repeats import drop_repeats
-from mlcls.metrics._rows import SCORES_PER_BLOCK, Block, check_block, check_pair, encode
+from mlcls.metrics._rows import Block, check_block, check_pair, encode, rows_per_block
 from mlcls.metrics.ranking import Variant
 from mlcls.metrics.report import Report
 from mlcls.metrics.summary import Options, summarize
@@ -23,9 +23,13 @@ class _Batch(NamedTuple):
     labels: Tensor
     indices: Tensor  # empty if none were given
 
-    def on_host(self) -> tuple[Block, np.ndarray]:
+    def on_host(self) -> Iterator[tuple[Block, np.ndarray]]:
+        """Blocks with their indices. They are views if the batch is on the CPU."""
         scores, labels, indices = (tensor.cpu().numpy() for tensor in self)
-        return Block(scores, labels), indices
+        step = rows_per_block(scores.shape[1])
+        for first in range(0, len(scores), step):
+            rows = slice(first, first + step)
+            yield Block(scores[rows], labels[rows]), indices[rows]
 
 
 class MultiLabelMetrics:
@@ -78,7 +82,7 @@ class MultiLabelMetrics:
         """Forget every batch."""
         self._merged: list[_Batch] = []
         self._recent: list[_Batch] = []
-        self._recent_scores = 0
+        self._recent_rows = 0
 
     # A compiled step would otherwise be traced again for each length of the lists.
     @torch.compiler.disable
@@ -108,12 +112,11 @@ class MultiLabelMetrics:
         if device.type == "cpu":
             block = Block(batch.scores.numpy(), batch.labels.numpy())
             check_block(block, from_logits=self._options.from_logits)
-        if self._recent and _devices(batch) != _devices(self._recent[0]):
+        full = self._recent_rows + len(scores) > rows_per_block(self.num_classes)
+        if self._recent and (full or _devices(batch) != _devices(self._recent[0])):
             self._merge_recent()
         self._recent.append(batch)
-        self._recent_scores += scores.numel()
-        if self._recent_scores >= SCORES_PER_BLOCK:
-            self._merge_recent()
+        self._recent_rows += len(scores)
 
     def compute(self, *, all_ranks: bool = True) -> Report:
         """Evaluate every batch since the last `reset`. The batches are kept.
@@ -127,7 +130,7 @@ class MultiLabelMetrics:
             A dict of floats in [0, 1] that prints as a table.
         """
         self._merge_recent()
-        parts = [batch.on_host() for batch in self._merged]
+        parts = [part for batch in self._merged for part in batch.on_host()]
         if all_ranks:
             device = self._merged[0].scores.device if self._merged else None
             parts = gather_items(parts, device=device)
@@ -138,10 +141,10 @@ class MultiLabelMetrics:
 
     def _merge_recent(self) -> None:
         """Join small batches, whose tensor objects would outweigh their contents."""
-        if self._recent:
-            merged = [torch.cat(tensors) for tensors in zip(*self._recent, strict=True)]
-            self._merged.append(_Batch(*merged))
-            self._recent, self._recent_scores = [], 0
+        if len(self._recent) > 1:
+            self._recent = [_Batch(*map(torch.cat, zip(*self._recent, strict=True)))]
+        self._merged += self._recent
+        self._recent, self._recent_rows = [], 0
 
 
 def _devices(batch: _Batch) -> list[torch.device]:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from mlcls._checks import check_choice
-from mlcls.metrics._rows import POSITIVE, UNKNOWN, Block, by_class, to_blocks
+from mlcls.metrics._curve import Curve, curve
+from mlcls.metrics._rows import Block, by_class, to_blocks
 
 Variant = Literal["step", "envelope", "11_point"]
 
@@ -68,31 +69,18 @@ def check_variant(variant: str) -> None:
 
 
 def ap_by_class(blocks: Sequence[Block], variant: Variant) -> np.ndarray:
-    return np.array([_area(column, variant) for column in by_class(blocks)])
+    return np.array([_area(curve(column), variant) for column in by_class(blocks)])
 
 
-def sorted_scores(column: Block) -> tuple[np.ndarray, np.ndarray]:
-    """One class's scores in rising order: those of its positives, and of all its known labels."""
-    scores, labels = column
-    return np.sort(scores[labels == POSITIVE]), np.sort(scores[labels != UNKNOWN])
-
-
-def count_from(rising: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """How many of the sorted scores reach each level."""
-    return len(rising) - np.searchsorted(rising, levels)
-
-
-def _area(column: Block, variant: Variant) -> float:
-    # Recall rises only at a positive, so it is enough to sort the bare values, which is far
-    # cheaper than sorting with indices, and to look up each positive among them.
-    positives, known = sorted_scores(column)
-    if len(positives) == 0:
+def _area(points: Curve, variant: Variant) -> float:
+    num_positives = len(points.levels)
+    if num_positives == 0:
         return np.nan
-    precision = count_from(positives, positives) / count_from(known, positives)
+    precision = points.hits / points.predicted
     if variant != "step":
         precision = np.maximum.accumulate(precision)
     if variant == "11_point":
         # In integers, so that 3 positives of 10 do reach a recall of 0.3.
-        needed = (np.arange(11) * len(positives) + 9) // 10
+        needed = (np.arange(11) * num_positives + 9) // 10
         precision = precision[-np.maximum(needed, 1)]
     return precision.mean()

@@ -1,0 +1,109 @@
+"""The pointing game: does a class's map peak on an object of that class?"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlcls._checks import check_shape
+from mlcls.metrics._rows import check_scores, class_indices, to_host
+
+
+def pointing_game(
+    maps: Tensor,
+    boxes: Sequence[Tensor],
+    labels: Sequence[Tensor],
+    *,
+    image_size: Sequence[int] | Sequence[Sequence[int]] | Tensor,
+    tolerance: float = 0.0,
+) -> Tensor:
+    """Whether each class's map has its peak in a true box of that class.
+
+    Zhang et al., "Top-down Neural Attention by Excitation Backprop", ECCV 2016.
+
+    A map covers its whole image, and points at the centre of its highest cell. Tied cells share
+    the point, so one of two earns 0.5. A constant map points nowhere and misses.
+
+    Args:
+        maps: (B, K, H, W), of any resolution.
+        boxes: For each image, (n, 4) corners `x1, y1, x2, y2` in its pixels; n may be 0.
+        labels: For each image, the (n,) class indices of its boxes.
+        image_size: `(height, width)` of the images in which the boxes were measured, or (B, 2)
+            if they differ.
+        tolerance: How many pixels outside a box still count as a hit.
+
+    Returns:
+        (B, K) hits in [0, 1], float64 on the CPU, and NaN where the image has no box of the class.
+        Concatenate those of all batches; `hits.nanmean(0).nanmean()` is the mean over classes.
+
+    Example:
+        >>> import torch
+        >>> maps = torch.zeros(1, 3, 2, 4)
+        >>> maps[0, :, 0, 3] = 1  # every class points at x = 175, y = 25
+        >>> boxes = torch.tensor([[150, 0, 200, 40], [0, 0, 100, 100]])
+        >>> pointing_game(maps, [boxes], [torch.tensor([0, 1])], image_size=(100, 200))
+        tensor([[1., 0., nan]], dtype=torch.float64)
+    """
+    check_shape("maps", maps, "B", "K", "H", "W", hint="pass one map per image and class")
+    num_images, num_classes, height, width = maps.shape
+    if not len(boxes) == len(labels) == num_images:
+        raise ValueError(
+            f"expected boxes and labels for each of {num_images} images, got {len(boxes)} and "
+            f"{len(labels)}; pass lists with one tensor per image"
+        )
+    if not tolerance >= 0:
+        raise ValueError(f"expected a tolerance of at least 0 pixels, got {tolerance}")
+    sizes, values = _image_sizes(image_size, num_images), to_host(maps)
+    check_scores(values, name="maps")
+
+    hits = np.full((num_images, num_classes), np.nan)
+    for image, size in enumerate(sizes):
+        if len(boxes[image]) == len(labels[image]) == 0:
+            continue
+        x1, y1, x2, y2 = _corners(f"boxes[{image}]", boxes[image], size).T[..., None, None]
+        check_shape(f"labels[{image}]", labels[image], len(x1), hint="pass one class per box")
+        classes = class_indices(f"labels[{image}]", to_host(labels[image]), num_classes)
+        y = (np.arange(height)[:, None] + 0.5) * size[0] / height
+        x = (np.arange(width) + 0.5) * size[1] / width
+        near_box = np.hypot(x - x.clip(x1, x2), y - y.clip(y1, y2)) <= tolerance
+        for k in np.unique(classes):
+            peaks = values[image, k] == values[image, k].max()
+            hits[image, k] = 0 if peaks.all() else near_box[classes == k].any(0)[peaks].mean()
+    return torch.from_numpy(hits)
+
+
+def _image_sizes(image_size: object, num_images: int) -> np.ndarray:
+    sizes = np.asarray(to_host(image_size) if isinstance(image_size, Tensor) else image_size, float)
+    if sizes.shape not in ((2,), (num_images, 2)) or not (sizes > 0).all():
+        raise ValueError(
+            f"expected image_size to be a positive (height, width), or one for each of "
+            f"{num_images} images, got {image_size}"
+        )
+    return np.broadcast_to(sizes, (num_images, 2))
+
+
+def _corners(name: str, boxes: Tensor, size: np.ndarray) -> np.ndarray:
+    """Refuse boxes in another format, which would give a plausible but wrong score."""
+    check_shape(name, boxes, "n", 4, hint="pass corners x1, y1, x2, y2")
+    corners = to_host(boxes).astype(float)
+    ordered = (corners[:, :2] <= corners[:, 2:]).all(1)
+    # A pixel of slack admits rounding, and corners that are counted from 1.
+    inside = ((corners >= -1) & (corners <= np.tile(size[::-1], 2) + 1)).all(1)
+    if not ordered.all():
+        raise ValueError(
+            f"expected {name} as x1, y1, x2, y2, got {corners[~ordered][0].tolist()}; convert "
+            "other formats with torchvision.ops.box_convert"
+        )
+    if not inside.all():
+        raise ValueError(
+            f"expected {name} within an image of height {size[0]:g} and width {size[1]:g}, got "
+            f"{corners[~inside][0].tolist()}; pass the (height, width) in which the boxes were "
+            "measured, and clip them after a crop"
+        )
+    if size.min() > 1 and (corners <= 1).all() and (corners % 1).any():
+        raise ValueError(
+            f"expected {name} in pixels, got {corners[0].tolist()}; for fractions of the image, "
+            "pass image_size=(1, 1)"
+        )
+    return corners
