@@ -1,1 +1,36 @@
-"""heads"""
+"""Heads, which turn a feature map (B, D, H, W) into a named tuple that starts with `logits`."""
+
+from mlcls.heads._registry import create_head, list_heads
+from mlcls.heads.add_gcn import ADDGCNHead, ADDGCNOutput
+from mlcls.heads.cadm import CADMHead, CADMOutput
+from mlcls.heads.csra import CSRAHead, CSRAOutput
+from mlcls.heads.interventional import InterventionalHead, InterventionalOutput
+from mlcls.heads.ml_decoder import MLDecoderHead, MLDecoderOutput
+from mlcls.heads.ml_gcn import MLGCNHead, MLGCNOutput
+from mlcls.heads.mladg import MLADGHead, MLADGOutput
+from mlcls.heads.pooling import AvgPoolHead, MaxPoolHead, PoolingOutput
+from mlcls.heads.query2label import Query2LabelHead, Query2LabelOutput
+
+__all__ = [
+    "ADDGCNHead",
+    "ADDGCNOutput",
+    "AvgPoolHead",
+    "CADMHead",
+    "CADMOutput",
+    "CSRAHead",
+    "CSRAOutput",
+    "InterventionalHead",
+    "InterventionalOutput",
+    "MLADGHead",
+    "MLADGOutput",
+    "MLDecoderHead",
+    "MLDecoderOutput",
+    "MLGCNHead",
+    "MLGCNOutput",
+    "MaxPoolHead",
+    "PoolingOutput",
+    "Query2LabelHead",
+    "Query2LabelOutput",
+    "create_head",
+    "list_heads",
+]

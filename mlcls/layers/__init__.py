@@ -1,1 +1,22 @@
-"""layers"""
+"""The papers' building blocks, each usable alone."""
+
+from mlcls.layers.class_activation_map import ClassActivationMap
+from mlcls.layers.class_attention import ClassAttention, LabelGuidedAttention
+from mlcls.layers.graph_attention import GraphAttention
+from mlcls.layers.graph_conv import DynamicGraphConv, StaticGraphConv
+from mlcls.layers.interventional_attention import BilinearAttentionPool, InterventionalAttention
+from mlcls.layers.multi_level_attention import MultiLevelAttention
+from mlcls.layers.semantic_attention import SemanticAttention
+
+__all__ = [
+    "BilinearAttentionPool",
+    "ClassActivationMap",
+    "ClassAttention",
+    "DynamicGraphConv",
+    "GraphAttention",
+    "InterventionalAttention",
+    "LabelGuidedAttention",
+    "MultiLevelAttention",
+    "SemanticAttention",
+    "StaticGraphConv",
+]

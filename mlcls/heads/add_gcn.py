@@ -1,0 +1,137 @@
+"""ADD-GCN: semantic attention, then a static and a per-image label graph."""
+
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor, nn
+
+from mlcls._checks import check_choice, check_features, check_sizes
+from mlcls._precision import autocast_off
+from mlcls.layers import ClassActivationMap, DynamicGraphConv, SemanticAttention, StaticGraphConv
+from mlcls.layers._classifier import ClassWiseLinear, Prior, prior_bias
+from mlcls.layers._dense_graph import check_dense_graph_fits
+
+Graphs = Literal[
+    "static_dynamic", "dynamic_static", "static", "dynamic", "add", "multiply", "concat", "none"
+]
+
+
+class ADDGCNOutput(NamedTuple):
+    """What `ADDGCNHead` returns.
+
+    Attributes:
+        logits: (B, K), the mean of the two streams.
+        maps: (B, K, H, W), the class maps S.
+        adjacency: (B, K, K), each image's graph, with rows as receivers. Without a dynamic graph
+            it repeats the static one, or the identity.
+        map_logits: (B, K), each map's maximum.
+        graph_logits: (B, K), read from the nodes after the graphs.
+    """
+
+    logits: Tensor
+    maps: Tensor
+    adjacency: Tensor
+    map_logits: Tensor
+    graph_logits: Tensor
+
+
+class ADDGCNHead(nn.Module):
+    """`add_gcn`: class vectors that exchange messages on a graph predicted for each image.
+
+    Ye et al., "Attention-Driven Dynamic Graph Convolutional Network for Multi-Label Image
+    Recognition", ECCV 2020.
+
+        S = class maps of x;   V = SemanticAttention(x, S)
+        H = V + StaticGraphConv(V);   Z = V + DynamicGraphConv(H)
+        z[k] = (max_n S[k,n] + q[k]·Z[k] + r[k]) / 2
+
+    Args:
+        in_channels: D, the width of the features.
+        num_classes: K, at most 32,768. Time and memory grow with K².
+        width: Of the class vectors. Defaults to 256, or to the authors' 1024 with `official`.
+        graphs: The paper's ablation: both graphs in either order, one alone, both in parallel
+            and joined by `"add"`, `"multiply"` or `"concat"`, or `"none"`.
+        official: Compute exactly what the authors' code does. That form needs two images per
+            training batch, and its sums outgrow float16, so it ignores autocast.
+        dropout: On the features.
+        prior: The share of images with a label, as one number or one per class.
+
+    Shapes:
+        features (B, D, H, W) → `ADDGCNOutput`
+
+    Example:
+        >>> import torch
+        >>> ADDGCNHead(64, 5)(torch.randn(2, 64, 7, 7)).adjacency.shape
+        torch.Size([2, 5, 5])
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        num_classes: int,
+        *,
+        width: int | None = None,
+        graphs: Graphs = "static_dynamic",
+        official: bool = False,
+        dropout: float = 0.0,
+        prior: Prior = 0.05,
+    ) -> None:
+        super().__init__()
+        if width is None:
+            width = 1024 if official else 256
+        check_sizes(in_channels=in_channels, num_classes=num_classes, width=width)
+        check_choice("graphs", graphs, get_args(Graphs))
+        check_dense_graph_fits(num_classes)
+        self.num_classes = num_classes
+        self.graphs = graphs
+        self.official = official
+        self.dropout = nn.Dropout(dropout)
+        self.class_maps = ClassActivationMap(in_channels, num_classes)
+        self.map_bias = None if official else prior_bias(prior, num_classes)
+        self.attention = SemanticAttention(in_channels, width, official=official)
+        if graphs not in ("dynamic", "none"):
+            self.static = StaticGraphConv(width, num_classes)
+        if graphs not in ("static", "none"):
+            self.dynamic = DynamicGraphConv(width, num_classes, official=official)
+        node_width = 2 * width if graphs == "concat" else width
+        self.classifier = ClassWiseLinear(node_width, num_classes, prior)
+
+    def forward(self, features: Tensor) -> ADDGCNOutput:
+        check_features(features, self.class_maps.channels)
+        if self.official:
+            with autocast_off(features):
+                return self._classify(features.to(self.class_maps.weight.dtype))
+        return self._classify(features)
+
+    def _classify(self, features: Tensor) -> ADDGCNOutput:
+        features = self.dropout(features)
+        maps = self.class_maps(features)
+        if self.map_bias is not None:
+            maps = maps + self.map_bias[:, None, None]
+        map_logits = maps.amax(dim=(2, 3))
+        nodes, adjacency = self._propagate(self.attention(features, maps))
+        graph_logits = self.classifier(nodes)
+        logits = (map_logits + graph_logits) / 2
+        return ADDGCNOutput(logits, maps, adjacency, map_logits, graph_logits)
+
+    def _propagate(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        batch = nodes.shape[0]
+        if self.graphs == "none":
+            identity = torch.eye(self.num_classes, dtype=nodes.dtype, device=nodes.device)
+            return nodes, identity.expand(batch, -1, -1)
+        if self.graphs == "static":
+            return nodes + self.static(nodes), self.static.adjacency.repeat(batch, 1, 1)
+        if self.graphs == "static_dynamic":
+            update, adjacency = self.dynamic(nodes + self.static(nodes))
+            return nodes + update, adjacency
+
+        update, adjacency = self.dynamic(nodes)
+        if self.graphs == "dynamic_static":
+            update = self.static(nodes + update)
+        elif self.graphs == "add":
+            update = self.static(nodes) + update
+        elif self.graphs == "multiply":
+            update = self.static(nodes) * update
+        elif self.graphs == "concat":
+            return torch.cat([nodes + self.static(nodes), nodes + update], dim=-1), adjacency
+        return nodes + update, adjacency

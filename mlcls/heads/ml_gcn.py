@@ -1,0 +1,88 @@
+"""ML-GCN: a label graph that turns word vectors into classifiers."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mlcls._checks import check_features, check_sizes
+from mlcls.heads._label_gcn import LabelGCN
+from mlcls.labels import normalize_graph, reweight_graph, threshold_graph
+from mlcls.layers._classifier import Prior, prior_bias
+from mlcls.layers._dense_graph import check_dense_graph_fits, checked_graph
+from mlcls.layers._positions import score_positions
+
+
+class MLGCNOutput(NamedTuple):
+    """What `MLGCNHead` returns.
+
+    Attributes:
+        logits: (B, K).
+        maps: (B, K, H, W), the generated classifiers applied at every position.
+    """
+
+    logits: Tensor
+    maps: Tensor
+
+
+class MLGCNHead(nn.Module):
+    """`ml_gcn`: max-pooled features, read by classifiers that a graph network generates.
+
+    Chen et al., "Multi-Label Image Recognition with Graph Convolutional Networks", CVPR 2019.
+
+        Â = normalize_graph(reweight_graph(threshold_graph(G, threshold)), mode="symmetric")
+        W = Â·lrelu(Â e W₁)·W₂
+        z = W·max_n x[n] + b
+
+    Args:
+        in_channels: D, the width of the features.
+        num_classes: K, at most 32,768. Time and memory grow with K².
+        graph: G, (K, K), as `cooccurrence_graph` gives it. Without one, labels have no edges.
+        label_vectors: e, (K, E). Without them, they are learnt.
+        threshold: The least weight of G that counts as an edge.
+        hidden: The width between W₁ and W₂.
+        dropout: On the pooled features.
+        prior: The share of images with a label, as one number or one per class.
+
+    Shapes:
+        features (B, D, H, W) → `MLGCNOutput`
+
+    Example:
+        >>> import torch
+        >>> head = MLGCNHead(64, 5, graph=torch.rand(5, 5), label_vectors=torch.randn(5, 300))
+        >>> head(torch.randn(2, 64, 7, 7)).logits.shape
+        torch.Size([2, 5])
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        num_classes: int,
+        *,
+        graph: Tensor | None = None,
+        label_vectors: Tensor | None = None,
+        threshold: float = 0.4,
+        hidden: int = 1024,
+        dropout: float = 0.0,
+        prior: Prior = 0.05,
+    ) -> None:
+        super().__init__()
+        check_sizes(in_channels=in_channels, num_classes=num_classes, hidden=hidden)
+        check_dense_graph_fits(num_classes)
+        self.in_channels = in_channels
+        self.num_classes = num_classes
+        if graph is None:
+            adjacency = torch.eye(num_classes)
+        else:
+            edges = threshold_graph(checked_graph(graph, num_classes), threshold)
+            adjacency = normalize_graph(reweight_graph(edges), mode="symmetric")
+        self.label_gcn = LabelGCN(adjacency, label_vectors, hidden, in_channels)
+        self.bias = prior_bias(prior, num_classes)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, features: Tensor) -> MLGCNOutput:
+        check_features(features, self.in_channels)
+        classifiers = self.label_gcn()
+        logits = F.linear(self.dropout(features.amax(dim=(2, 3))), classifiers, self.bias)
+        return MLGCNOutput(logits, score_positions(features, classifiers))

@@ -1,0 +1,89 @@
+"""The baselines: a linear classifier on pooled features."""
+
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mlcls.layers import ClassActivationMap
+from mlcls.layers._classifier import Prior, prior_bias
+
+
+class PoolingOutput(NamedTuple):
+    """What a pooling head returns.
+
+    Attributes:
+        logits: (B, K).
+        maps: (B, K, H, W), the classifier's weights applied at every position, without the bias.
+    """
+
+    logits: Tensor
+    maps: Tensor
+
+
+class _PoolingHead(nn.Module):
+    def __init__(
+        self,
+        in_channels: int,
+        num_classes: int,
+        *,
+        dropout: float = 0.0,
+        prior: Prior = 0.05,
+        detach_weight: bool = False,
+    ) -> None:
+        super().__init__()
+        self.num_classes = num_classes
+        self.class_maps = ClassActivationMap(in_channels, num_classes, detach_weight=detach_weight)
+        self.bias = prior_bias(prior, num_classes)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, features: Tensor) -> PoolingOutput:
+        maps = self.class_maps(features)
+        logits = F.linear(self.dropout(self._pool(features)), self.class_maps.weight, self.bias)
+        return PoolingOutput(logits, maps)
+
+    def _pool(self, features: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class AvgPoolHead(_PoolingHead):
+    """`avg_pool`: a linear classifier on the mean feature.
+
+        z[k] = w[k]·mean_n x[n] + b[k]
+
+    Args:
+        in_channels: D, the width of the features.
+        num_classes: K.
+        dropout: On the pooled features.
+        prior: The share of images with a label, as one number or one per class. The bias starts at
+            its logit.
+        detach_weight: Keep the classifier out of the gradient of a loss on `maps`.
+
+    Shapes:
+        features (B, D, H, W) → `PoolingOutput`
+
+    Example:
+        >>> import torch
+        >>> AvgPoolHead(64, 5)(torch.randn(2, 64, 7, 7)).logits.shape
+        torch.Size([2, 5])
+    """
+
+    def _pool(self, features: Tensor) -> Tensor:
+        return features.mean(dim=(2, 3))
+
+
+class MaxPoolHead(_PoolingHead):
+    """`max_pool`: a linear classifier on each channel's maximum.
+
+        z[k] = w[k]·max_n x[n] + b[k]
+
+    It has the arguments and shapes of `AvgPoolHead`.
+
+    Example:
+        >>> import torch
+        >>> MaxPoolHead(64, 5)(torch.randn(2, 64, 7, 7)).maps.shape
+        torch.Size([2, 5, 7, 7])
+    """
+
+    def _pool(self, features: Tensor) -> Tensor:
+        return features.amax(dim=(2, 3))

@@ -1,0 +1,40 @@
+"""How a multi-label classifier starts, and the classifier that reads one vector per class."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from mlcls._checks import check_shape
+
+Prior = float | Sequence[float] | Tensor
+
+
+def small_weight(*shape: int) -> nn.Parameter:
+    """Weights small enough for the bias to decide the first predictions."""
+    return nn.Parameter(torch.empty(shape).normal_(std=0.01))
+
+
+def prior_bias(prior: Prior, num_classes: int) -> nn.Parameter:
+    """A bias at logit(prior), which spares training from first learning that labels are rare."""
+    share = torch.as_tensor(prior, dtype=torch.float64, device="cpu").detach()
+    if share.ndim:
+        check_shape("prior", share, num_classes, hint="pass one number, or one per class")
+    if not ((share >= 0) & (share <= 1)).all():
+        raise ValueError(
+            f"expected prior, the share of images that have a label, in [0, 1], got {prior}"
+        )
+    # Measured shares can be exactly 0 or 1.
+    return nn.Parameter(torch.empty(num_classes).copy_(share.logit(eps=1e-6)))
+
+
+class ClassWiseLinear(nn.Module):
+    """z[k] = q[k]·node[k] + r[k], from (B, K, C) to (B, K)."""
+
+    def __init__(self, channels: int, num_classes: int, prior: Prior) -> None:
+        super().__init__()
+        self.weight = small_weight(num_classes, channels)
+        self.bias = prior_bias(prior, num_classes)
+
+    def forward(self, nodes: Tensor) -> Tensor:
+        return (nodes * self.weight).sum(dim=-1) + self.bias

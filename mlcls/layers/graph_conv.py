@@ -1,0 +1,102 @@
+"""ADD-GCN's two graph convolutions. Rows of a graph receive, and columns send."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mlcls._checks import check_shape, check_sizes
+from mlcls.layers._dense_graph import check_dense_graph_fits
+
+_SLOPE = 0.2
+
+
+class StaticGraphConv(nn.Module):
+    """Pass messages between classes along one learnt graph that all images share.
+
+    Ye et al., ECCV 2020, in the form of the authors' code. The caller adds the residual.
+
+        update = lrelu(lrelu(A V) Wᵀ + b)
+
+    Args:
+        channels: C, the width of the nodes.
+        num_classes: K, at most 32,768, since `adjacency` has K² weights.
+
+    Shapes:
+        nodes (B, K, C) → update (B, K, C)
+
+    Example:
+        >>> import torch
+        >>> nodes = torch.randn(2, 5, 32)
+        >>> (nodes + StaticGraphConv(32, 5)(nodes)).shape
+        torch.Size([2, 5, 32])
+    """
+
+    def __init__(self, channels: int, num_classes: int) -> None:
+        super().__init__()
+        check_sizes(channels=channels, num_classes=num_classes)
+        check_dense_graph_fits(num_classes)
+        bound = num_classes**-0.5
+        self.adjacency = nn.Parameter(torch.empty(num_classes, num_classes).uniform_(-bound, bound))
+        self.transform = nn.Linear(channels, channels)
+
+    def forward(self, nodes: Tensor) -> Tensor:
+        check_shape("nodes", nodes, "B", len(self.adjacency), self.transform.in_features)
+        messages = F.leaky_relu(
+            torch.bmm(self.adjacency.expand(nodes.shape[0], -1, -1), nodes), _SLOPE
+        )
+        return F.leaky_relu(self.transform(messages), _SLOPE)
+
+
+class DynamicGraphConv(nn.Module):
+    """Predict a graph for each image from its class vectors, and pass messages along it.
+
+    Ye et al., ECCV 2020, in the form of the authors' code. The caller adds the residual.
+
+        g      = lrelu(LayerNorm(W_g·mean_k H[k] + b_g))
+        E[k,j] = σ(u[j]·[g ; H[k]] + e[j])
+        update = lrelu(lrelu(E H / K) Wᵀ + b)
+
+    Args:
+        channels: C, the width of the nodes.
+        num_classes: K, at most 32,768, since every image gets K² edges.
+        official: Use BatchNorm and do not divide by K, as the authors do. That form cannot train
+            on a batch of one image.
+
+    Shapes:
+        nodes (B, K, C) → update (B, K, C), adjacency (B, K, K)
+
+    Example:
+        >>> import torch
+        >>> update, adjacency = DynamicGraphConv(32, 5)(torch.randn(2, 5, 32))
+        >>> adjacency.shape
+        torch.Size([2, 5, 5])
+    """
+
+    def __init__(self, channels: int, num_classes: int, *, official: bool = False) -> None:
+        super().__init__()
+        check_sizes(channels=channels, num_classes=num_classes)
+        check_dense_graph_fits(num_classes)
+        self.official = official
+        self.context = nn.Linear(channels, channels)
+        self.norm = nn.BatchNorm1d(channels) if official else nn.LayerNorm(channels)
+        self.edges = nn.Linear(2 * channels, num_classes)
+        self.transform = nn.Linear(channels, channels)
+
+    def forward(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        num_classes = self.edges.out_features
+        check_shape("nodes", nodes, "B", num_classes, self.transform.in_features)
+        if isinstance(self.norm, nn.BatchNorm1d) and self.norm.training and nodes.shape[0] == 1:
+            raise ValueError(
+                "expected at least 2 images for the BatchNorm of official=True, got 1; "
+                "pass drop_last=True to the loader, or use the default form"
+            )
+        context = F.leaky_relu(self.norm(self.context(nodes.mean(dim=1))), _SLOPE)
+
+        # The context is the same for all nodes, so its half of u is applied once per image.
+        context_weight, node_weight = self.edges.weight.chunk(2, dim=1)
+        from_context = F.linear(context, context_weight, self.edges.bias)
+        adjacency = torch.sigmoid(F.linear(nodes, node_weight) + from_context[:, None])
+
+        weights = adjacency if self.official else adjacency / num_classes
+        messages = F.leaky_relu(weights @ nodes, _SLOPE)
+        return F.leaky_relu(self.transform(messages), _SLOPE), adjacency

@@ -1,0 +1,81 @@
+"""What the losses share: the rule for targets, and the reductions."""
+
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from mlcls._checks import check_choice, check_shape
+from mlcls._precision import at_least_float32
+from mlcls._targets import TARGET_RULE, check_ignore_index
+
+Reduction = Literal["batchmean", "mean", "sum", "none"]
+
+
+class TargetLoss(nn.Module):
+    """A loss against (B, K) targets that lie in [0, 1] or equal `ignore_index`."""
+
+    def __init__(self, ignore_index: int | None) -> None:
+        super().__init__()
+        check_ignore_index(ignore_index)
+        self.ignore_index = ignore_index
+
+    def _read_target(self, target: Tensor, like: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The targets in the dtype of `like`, with 0 where ignored, and the mask of those."""
+        check_shape("target", target, *like.shape[:2], hint="see mlcls.labels.multi_hot")
+        target, ignored = target.to(like.dtype), None
+        if self.ignore_index is not None:
+            ignored = target == self.ignore_index
+            target = target.masked_fill(ignored, 0)
+        if target.numel():
+            lowest, highest = torch.aminmax(target.detach())
+            torch._assert_async((lowest >= 0) & (highest <= 1), TARGET_RULE)
+        return target, ignored
+
+    def _read_sides(self, target: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+        """How much each label counts as present and as absent. An ignored one is neither."""
+        present, ignored = self._read_target(target, like)
+        return present, 1 - present if ignored is None else (1 - present).masked_fill(ignored, 0)
+
+
+class PerLabelLoss(TargetLoss):
+    """A loss with one term for each label of each image."""
+
+    def __init__(self, ignore_index: int | None, reduction: Reduction) -> None:
+        super().__init__(ignore_index)
+        self.reduction = checked_reduction(reduction)
+
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        logits = checked_logits(logits)
+        target, ignored = self._read_target(target, logits)
+        log_likelihood = self._log_likelihood(logits, target)
+        if ignored is not None:
+            log_likelihood = log_likelihood.masked_fill(ignored, 0)
+            if self.reduction == "mean":
+                return -log_likelihood.sum() / (~ignored).sum().clamp_min(1)
+        # Negating last spares a pass over all terms.
+        return -reduce(log_likelihood, self.reduction)
+
+    def _log_likelihood(self, logits: Tensor, target: Tensor) -> Tensor:
+        """Minus the loss of every label."""
+        raise NotImplementedError
+
+
+def checked_logits(logits: Tensor) -> Tensor:
+    if isinstance(logits, tuple):
+        raise TypeError(f"expected a tensor, got {type(logits).__name__}; pass its .logits")
+    check_shape("logits", logits, "B", "K")
+    return at_least_float32(logits)
+
+
+def checked_reduction(reduction: Reduction) -> Reduction:
+    check_choice("reduction", reduction, get_args(Reduction))
+    return reduction
+
+
+def reduce(terms: Tensor, reduction: Reduction) -> Tensor:
+    """Reduce batch-first terms. An empty batch gives 0."""
+    if reduction == "none":
+        return terms
+    count = {"batchmean": terms.shape[0], "mean": terms.numel(), "sum": 1}[reduction]
+    return terms.sum() / max(count, 1)

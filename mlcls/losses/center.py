@@ -1,0 +1,105 @@
+"""The centre loss of WS-DAN, with centres that are a true moving average over all ranks."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mlcls._checks import check_shape, check_sizes
+from mlcls._precision import at_least_float32, autocast_off
+from mlcls._ranks import concatenate_ranks
+from mlcls.losses._base import Reduction, checked_reduction, reduce
+
+
+class CenterLoss(nn.Module):
+    """Pull each image's parts towards the direction of its class's running mean.
+
+    Hu et al., "See Better Before Looking Closer" (WS-DAN), 2019.
+
+        L    = ‖f − c[y] / ‖c[y]‖‖²
+        c[y] ← c[y] + momentum·(the batch's mean f of class y − c[y])       afterwards
+
+    A class's first batch sets its centre, and costs nothing. The centres move only in training
+    mode, and not on a batch with a non-finite value. They are the buffer `centers`, which is saved
+    with this module and stays float32.
+
+    With several ranks, each must call this once per training step. They exchange the batch, not
+    the centres. Keep the module outside DDP, which would broadcast its buffer on every step.
+
+    Args:
+        num_classes: K.
+        num_features: F, which is M·D for the `interventional` head.
+        momentum: How far a centre moves towards each batch.
+        reduction: `"batchmean"` or `"mean"` average over images; also `"sum"` and `"none"`.
+
+    Shapes:
+        parts (B, F), target (B,) class indices → a scalar, or (B,) with `"none"`
+
+    Example:
+        >>> import torch
+        >>> criterion = CenterLoss(num_classes=3, num_features=2)
+        >>> criterion(torch.tensor([[1.0, 0.0]]), torch.tensor([2]))
+        tensor(0.)
+        >>> criterion(torch.tensor([[0.0, 1.0]]), torch.tensor([2]))
+        tensor(2.)
+    """
+
+    centers: Tensor
+
+    def __init__(
+        self,
+        num_classes: int,
+        num_features: int,
+        *,
+        momentum: float = 0.05,
+        reduction: Reduction = "batchmean",
+    ) -> None:
+        super().__init__()
+        check_sizes(num_classes=num_classes, num_features=num_features)
+        if not 0 <= momentum <= 1:
+            raise ValueError(f"expected momentum in [0, 1], got {momentum}")
+        self.momentum = momentum
+        self.reduction = checked_reduction(reduction)
+        self.register_buffer("centers", torch.zeros(num_classes, num_features, dtype=torch.float32))
+
+    def forward(self, parts: Tensor, target: Tensor) -> Tensor:
+        num_classes, num_features = self.centers.shape
+        check_shape("parts", parts, "B", num_features, hint="for a head, num_features is M·D")
+        check_shape("target", target, parts.shape[0], hint="pass one class index per image")
+        if target.is_floating_point() or target.dtype == torch.bool:
+            raise TypeError(f"expected class indices as integers, got {target.dtype}")
+        target = target.long()
+        torch._assert_async(
+            ((target >= 0) & (target < num_classes)).all(),
+            "expected class indices from 0 to num_classes - 1",
+        )
+        parts = at_least_float32(parts)
+        centers = self.centers[target].to(parts.dtype)
+        distance = (parts - F.normalize(centers, dim=1)).square().sum(dim=1)
+        if self.training:
+            self._move_centers(*concatenate_ranks(parts.detach().float(), target))
+        return reduce(distance * _is_set(centers), self.reduction)
+
+    def _move_centers(self, parts: Tensor, target: Tensor) -> None:
+        same_class = target[:, None] == target
+        with autocast_off(parts):
+            class_means = same_class.float() @ parts / same_class.sum(dim=1, keepdim=True)
+        centers = self.centers[target]
+        rate = torch.where(_is_set(centers), self.momentum, 1.0).float()
+        step = rate[:, None] * (class_means - centers)
+        # Only a class's first row moves it, so the sum is exact in any order and ranks agree.
+        moves = ~same_class.tril(diagonal=-1).any(dim=1) & step.isfinite().all()
+        self.centers.index_add_(0, target, torch.where(moves[:, None], step, 0.0))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "CenterLoss":
+        # `.half()` would round away the small steps of a moving average.
+        centers = self.centers
+        super()._apply(fn, recurse)
+        if self.centers.dtype != torch.float32:
+            self.centers = centers.to(self.centers.device)
+        return self
+
+
+def _is_set(centers: Tensor) -> Tensor:
+    return (centers != 0).any(dim=1)

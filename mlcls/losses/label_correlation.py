@@ -1,0 +1,63 @@
+"""CADM's label correlation embedding loss."""
+
+import torch
+from torch import Tensor
+
+from mlcls._checks import check_shape
+from mlcls._precision import at_least_float32
+from mlcls.losses._base import Reduction, TargetLoss, checked_reduction, reduce
+
+
+class LabelCorrelationLoss(TargetLoss):
+    """Pull the vectors of an image's labels together, and push all others away from them.
+
+    "Multi-Label Image Recognition with Joint Class-Aware Map Disentangling and Label Correlation
+    Embedding", ICME 2019. The formula is **reconstructed** from the paper's prose. With S the
+    image's positive labels and ā their mean vector:
+
+        L = Σ_{k∈S} ‖a[k] − ā‖² + Σ_{k∉S} max(margin − ‖a[k] − ā‖², 0)
+
+    An image without positives gives 0, and unknown labels join neither sum. A soft target y counts
+    as y in the first sum and in ā, and as 1 − y in the second. The paper adds 0.5·L to the BCE.
+
+    Args:
+        margin: The squared distance beyond which an absent label costs nothing.
+        ignore_index: The target value that marks an unknown label.
+        reduction: As for `BCELoss`.
+
+    Shapes:
+        label_vectors (B, K, E), target (B, K) → a scalar, or (B, K) with `"none"`
+
+    Example:
+        >>> import torch
+        >>> vectors = torch.tensor([[[1.0, 0], [0, 1], [0.5, 0.5]]])
+        >>> LabelCorrelationLoss()(vectors, torch.tensor([[1, 1, 0]]))
+        tensor(2.)
+    """
+
+    def __init__(
+        self,
+        *,
+        margin: float = 1.0,
+        ignore_index: int | None = None,
+        reduction: Reduction = "batchmean",
+    ) -> None:
+        super().__init__(ignore_index)
+        if not 0 <= margin < torch.inf:
+            raise ValueError(f"expected a finite margin of at least 0, got {margin}")
+        self.margin = margin
+        self.reduction = checked_reduction(reduction)
+
+    def forward(self, label_vectors: Tensor, target: Tensor) -> Tensor:
+        check_shape("label_vectors", label_vectors, "B", "K", "E", hint="pass out.label_vectors")
+        vectors = at_least_float32(label_vectors)
+        present, absent = self._read_sides(target, vectors)
+
+        positives = present.sum(dim=1, keepdim=True)
+        shares = present / torch.where(positives > 0, positives, 1.0)
+        centre = (shares[..., None] * vectors).sum(dim=1, keepdim=True)
+        distance = (vectors - centre).square().sum(dim=-1)
+        terms = (present * distance + absent * (self.margin - distance).relu()) * (positives > 0)
+        if self.reduction == "mean":
+            return terms.sum() / (present + absent).sum().clamp_min(1)
+        return reduce(terms, self.reduction)
