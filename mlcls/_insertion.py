@@ -1,20 +1,18 @@
 """Fused attention put into a model that already exists."""
 
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from mlcls._probing import probing, sample_image
 from mlcls.backbone import Backbone
-from mlcls.layers.fused_attention import FusedAttention
+from mlcls.layers.fused_attention import FusedAttention, Gate
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def insert_fused_attention(
-    model: Model, *, gate: Literal["2sigmoid", "sigmoid"] = "2sigmoid"
-) -> Model:
+def insert_fused_attention(model: Model, *, gate: Gate = "2sigmoid") -> Model:
     """Add `FusedAttention` after every residual block of a ResNet-style model, in place.
 
     With the default gate the model's output does not change. Its state dict keeps every key, and

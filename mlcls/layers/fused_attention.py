@@ -1,7 +1,7 @@
 """Channel attention followed by spatial attention, for use after a residual block."""
 
 import math
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 import torch.nn.functional as F
@@ -9,33 +9,85 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_choice, check_features, check_sizes
 
+Gate = Literal["2sigmoid", "sigmoid"]
+
 
 class FusedAttention(nn.Module):
+    """Reweight a map's channels, then its positions. A new layer is exactly the identity.
+
+    From Chen, Wang and Pan, "Fine-grained image recognition based on interventional attention",
+    reconstructed from the paper's prose. With n the positions and d the channels:
+
+    ```text
+    U′  = U  ⊙ gate(κ * avg_n U + κ * max_n U)
+    out = U′ ⊙ gate(conv7×7([max_d U′ ; mean_d U′]))
+    ```
+
+    κ is a convolution along the channels, of size ⌊(log₂D + 1)/2⌋ raised to the next odd number
+    if even. Both kernels start at zero, and neither has a bias. The layer works as timm's
+    `attn_layer`, and `mlcls.insert_fused_attention` adds it to an existing model.
+
+    Args:
+        channels: The width of the map, D.
+        gate: `"2sigmoid"` is 2σ, which is 1 at the start. The plain `"sigmoid"` scales features
+            by ¼ at the start, which upsets pretrained layers.
+        device: Where to make the kernels.
+        dtype: Their precision.
+
+    Shape:
+        `(B, D, H, W)` to the same.
+
+    Example:
+        >>> import torch
+        >>> from mlcls.layers.fused_attention import FusedAttention
+        >>> features = torch.rand(2, 64, 7, 7)
+        >>> torch.equal(FusedAttention(64)(features), features)
+        True
+    """
+
     def __init__(
         self,
         channels: int,
         *,
-        gate: Literal["2sigmoid", "sigmoid"] = "2sigmoid",
+        gate: Gate = "2sigmoid",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        """Reweight a map's channels, then its positions."""
         super().__init__()
         check_sizes(channels=channels)
-        check_choice("gate", gate, ("2sigmoid", "sigmoid"))
-        self.channels, self.gate = channels, gate
-        width = int((math.log2(channels) + 1) / 2) | 1  # the next odd number, if even
+        check_choice("gate", gate, get_args(Gate))
+        self.channels = channels
+        self.gate = gate
+        width = int((math.log2(channels) + 1) / 2) | 1
         # Bare parameters, since timm's models give every nn.Conv2d inside them random weights.
-        self.channel_kernel = nn.Parameter(torch.zeros(1, 1, width, device=device, dtype=dtype))
-        self.spatial_kernel = nn.Parameter(torch.zeros(1, 2, 7, 7, device=device, dtype=dtype))
+        self.channel_kernel = nn.Parameter(torch.empty(1, 1, width, device=device, dtype=dtype))
+        self.spatial_kernel = nn.Parameter(torch.empty(1, 2, 7, 7, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.channel_kernel)
+        nn.init.zeros_(self.spatial_kernel)
 
     def forward(self, features: Tensor) -> Tensor:
         check_features(features, self.channels)
-        pooled = features.mean((2, 3)) + features.amax((2, 3))
-        channel_gate = self._gate(F.conv1d(pooled[:, None], self.channel_kernel, padding="same"))
-        gated = features * channel_gate[:, 0, :, None, None]
-        summary = torch.stack([gated.amax(1), gated.mean(1)], dim=1)
-        return gated * self._gate(F.conv2d(summary, self.spatial_kernel, padding=3))
+        maximum, mean = _max_and_mean(features.flatten(2), dim=2)
+        pooled = (mean + maximum)[:, None]  # κ is linear, so one convolution serves both
+        channel_scores = F.conv1d(pooled, self.channel_kernel, padding="same")
+        features = features * self._gate(channel_scores)[:, 0, :, None, None]
+
+        # Stacked channels-last, where a convolution this thin is several times faster.
+        pooled = torch.stack(_max_and_mean(features, dim=1), dim=3).permute(0, 3, 1, 2)
+        position_scores = F.conv2d(pooled, self.spatial_kernel, padding=3)
+        return features * self._gate(position_scores)
+
+    def extra_repr(self) -> str:
+        return f"{self.channels}, gate={self.gate!r}"
 
     def _gate(self, scores: Tensor) -> Tensor:
-        return scores.sigmoid() * (2 if self.gate == "2sigmoid" else 1)
+        return 2 * scores.sigmoid() if self.gate == "2sigmoid" else scores.sigmoid()
+
+
+def _max_and_mean(features: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """By `max` and `sum`, whose gradients take far fewer passes than those of `amax` and `mean`."""
+    total = features.sum(dim, dtype=torch.promote_types(features.dtype, torch.float32))
+    return features.max(dim).values, (total / features.shape[dim]).to(features.dtype)
