@@ -1,6 +1,7 @@
 """Cut a different box out of every image and resize it, without reading the boxes on the host."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mlcls._precision import at_least_float32
@@ -8,23 +9,23 @@ from mlcls._precision import at_least_float32
 
 def resized_crops(images: Tensor, boxes: Tensor) -> Tensor:
     """Each box, enlarged to the image's size as bilinear `F.interpolate` would."""
-    left, top, right, bottom = boxes.unbind(1)
-    crops = at_least_float32(images)
-    for axis, start, stop in ((2, top, bottom), (3, left, right)):
-        shape = (-1, 1, images.shape[2], 1) if axis == 2 else (-1, 1, 1, images.shape[3])
-        before, after, weight = (t.view(shape) for t in _taps(start, stop, crops, axis))
-        first, second = (crops.gather(axis, i.expand_as(crops)) for i in (before, after))
-        crops = first.lerp_(second, weight)
-    return torch.empty_like(images).copy_(crops)
+    wide = at_least_float32(images)
+    height, width = images.shape[2:]
+    left, top, right, bottom = boxes.to(wide.dtype).unbind(1)
+    x, y = _positions(left, right, width)[:, None], _positions(top, bottom, height)[:, :, None]
+    grid = torch.stack(torch.broadcast_tensors(x, y), dim=-1)
+    crops = F.grid_sample(wide, grid, align_corners=False)
+    # Sampling rounds the positions, but a box around the whole image must give it back exactly.
+    whole = (right - left == width) & (bottom - top == height)
+    crops.lerp_(wide, whole.to(wide.dtype)[:, None, None, None])
+    if images.is_contiguous(memory_format=torch.channels_last):
+        return crops.to(images.dtype, memory_format=torch.channels_last)
+    return crops.to(images.dtype)
 
 
-def _taps(start: Tensor, stop: Tensor, images: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The two pixels that each output pixel lies between, and the second's weight: (B, size)."""
-    size = images.shape[axis]
-    start, length = start[:, None], (stop - start)[:, None]
-    # Positions are integers in units of 1/(2·size) pixels, so a full box copies the image exactly.
-    centres = 2 * torch.arange(size, device=images.device) + 1
-    position = (centres * length - size).clamp_min(0)
-    before = position // (2 * size)
-    after = torch.minimum(before + 1, length - 1)
-    return start + before, start + after, (position % (2 * size)).to(images.dtype) / (2 * size)
+def _positions(start: Tensor, stop: Tensor, size: int) -> Tensor:
+    """Where each of `size` output pixels samples its box, from −1 to 1 across the image."""
+    start, stop = start[:, None], stop[:, None]
+    centres = (torch.arange(size, dtype=start.dtype, device=start.device) + 0.5) / size
+    pixels = (start + centres * (stop - start)).clamp(start + 0.5, stop - 0.5)
+    return 2 * pixels / size - 1
