@@ -2,16 +2,15 @@
 
 import gzip
 import zlib
-from collections.abc import Generator
-from functools import partial
-from io import TextIOWrapper
+from collections.abc import Generator, Iterator
+from io import BufferedIOBase
 from os import PathLike
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
-MAX_LINE_LENGTH = 1_000_000
-_LINES_PER_PROGRESS_UPDATE = 4096
+MAX_LINE_BYTES = 1_000_000
+_BLOCK_BYTES = 1 << 16
 
 
 def numbered_lines(
@@ -19,39 +18,34 @@ def numbered_lines(
 ) -> Generator[tuple[int, str], None, None]:
     """Stream the non-blank lines of a UTF-8 file, gzipped if named *.gz, without their margins."""
     file = Path(path).expanduser()
+    size = file.stat().st_size
     number = 0
     with (
         file.open("rb") as stored,
-        TextIOWrapper(
-            gzip.GzipFile(fileobj=stored) if file.suffix.lower() == ".gz" else stored, "utf-8-sig"
-        ) as text,
-        tqdm(
-            desc=file.name,
-            total=file.stat().st_size,
-            unit="B",
-            unit_scale=True,
-            disable=not progress,
-        ) as bar,
+        gzip.GzipFile(fileobj=stored) if file.suffix.lower() == ".gz" else stored as stream,
+        tqdm(desc=file.name, total=size, unit="B", unit_scale=True, disable=not progress) as bar,
     ):
-        progress = progress and stored.seekable()  # A pipe has no position.
         try:
-            for number, line in enumerate(iter(partial(text.readline, MAX_LINE_LENGTH + 1), ""), 1):
-                if len(line) > MAX_LINE_LENGTH and not line.endswith("\n"):
-                    raise line_error(
-                        path,
-                        number,
-                        f"expected at most {MAX_LINE_LENGTH:,} characters, got more; "
-                        "pass a text file with one entry per line",
-                    )
-                if progress and number % _LINES_PER_PROGRESS_UPDATE == 0:
+            for lines in _blocks_of_lines(stream):
+                for raw in lines:
+                    number += 1
+                    if len(raw) > MAX_LINE_BYTES:
+                        raise line_error(
+                            path,
+                            number,
+                            f"expected at most {MAX_LINE_BYTES:,} bytes, got more; pass a text "
+                            "file with a line feed after each entry",
+                        )
+                    line = raw.decode() if number > 1 else raw.decode("utf-8-sig")
+                    # Only ASCII space goes: other kinds are tokens in real vocabularies.
+                    if line := line.strip(" \t"):
+                        yield number, line
+                if stored.seekable():  # A pipe has no position.
                     bar.update(stored.tell() - bar.n)
-                # Only ASCII space goes: other kinds are tokens in real vocabularies.
-                if line := line.strip(" \t\n"):
-                    yield number, line
         except UnicodeDecodeError as error:
             raise line_error(
                 path,
-                number + 1 + error.object.count(b"\n", 0, error.start),  # Decoding runs ahead.
+                number,
                 f"expected UTF-8 text, got the byte {error.object[error.start]:#04x}; save the "
                 "file as UTF-8 text, unpack it if it is a zip archive, or name it *.gz if gzipped",
             ) from error
@@ -62,7 +56,20 @@ def numbered_lines(
                 f"expected intact gzip data ({error}); download the file again, or drop .gz "
                 "from its name if it is unpacked already",
             ) from error
-        bar.update(bar.total - bar.n)
+
+
+def _blocks_of_lines(stream: BufferedIOBase) -> Iterator[list[bytes]]:
+    """Split a block at a time, which beats `readline`, and stop at a line that will not end."""
+    unfinished = b""
+    while block := stream.read1(_BLOCK_BYTES):
+        block = unfinished + block
+        end = block.rfind(b"\n") + 1
+        unfinished = block[end:]
+        yield block[:end].splitlines()
+        if len(unfinished) > MAX_LINE_BYTES + len(b"\r"):
+            yield [unfinished]
+            return
+    yield unfinished.splitlines()
 
 
 def line_error(path: str | PathLike[str], number: int, problem: str) -> ValueError:

@@ -64,11 +64,11 @@ def _parse(line: str, width: int, first: int) -> tuple[str, list[float]]:
     """Take the numbers from the right, since a token may contain spaces."""
     fields = _SEPARATOR.split(line)
     words, values = fields[:-width], fields[-width:]
-    if not words or _ends_in_a_value(words, values):
+    if not words or _holds_values(words, values):
         raise ValueError(
             f"expected a token and {width} numbers, the width that line {first} sets, got "
-            f"{_width_of(line)} in {excerpt(line)}; repair or delete the faulty line, or download "
-            "the file again"
+            f"{len(fields) - 1} fields after the first in {excerpt(line)}; repair or delete the "
+            "faulty line, or download the file again"
         )
     try:
         vector = list(map(float, values))
@@ -84,11 +84,11 @@ def _parse(line: str, width: int, first: int) -> tuple[str, list[float]]:
     )
 
 
-def _ends_in_a_value(words: list[str], values: list[str]) -> bool:
-    """Tell a line with a number too many from a token such as 'route 66' before decimals."""
-    if len(words) == 1 or not _is_number(words[-1]) or words[-1].isalpha():  # 'to infinity'
-        return False
-    return not words[-1].isdigit() or "." not in values[0] or any(map(_is_number, words[1:-1]))
+def _holds_values(words: list[str], values: list[str]) -> bool:
+    """Tell surplus numbers from a token with spaces, such as 'route 66' or 'to infinity'."""
+    numbers = [word for word in words[1:] if _is_number(word) and not word.isalpha()]
+    is_part_of_token = len(numbers) == 1 and numbers[0].isdigit() and "." in values[0]
+    return bool(numbers) and not is_part_of_token
 
 
 def _is_number(text: str) -> bool:

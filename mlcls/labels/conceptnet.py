@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from os import PathLike
 
@@ -14,8 +14,8 @@ from tqdm.auto import tqdm
 from mlcls.labels._lines import excerpt, line_error, numbered_lines
 from mlcls.labels._names import checked_names, concept_prefix, phrases_for, term_of
 
-# For each assertion that holds a label, the positions of its two terms; None for any other term.
-_Matches = Generator[tuple[int | None, int | None], None, None]
+# The positions of the two terms of each assertion, with None for a term that is not a label.
+_Matches = Iterator[tuple[int | None, int | None]]
 
 
 def conceptnet_graph(
@@ -100,19 +100,20 @@ def _matches_in_file(
     path: str | PathLike[str], positions: dict[str, int], prefix: str, progress: bool
 ) -> _Matches:
     def position_of(uri: str) -> int | None:
-        return positions.get(uri.split("/", 4)[3].rstrip()) if prefix in uri else None
+        return positions.get(uri.strip().removeprefix(prefix).partition("/")[0])
 
     number = 0
     with closing(numbered_lines(path, progress=progress)) as lines:
         for number, line in lines:
             try:
-                uri, _, start, end, details = line.split("\t")
+                _, _, start, end, details = line.split("\t")
             except ValueError:
                 raise line_error(path, number, _wrong_columns(line)) from None
             # Table writers, such as that of pandas, put the JSON in quotes.
-            if not (uri.startswith("/a/") and start and end and details.endswith(("}", '}"'))):
+            if not (line[0] == "/" and start and end and (line[-1] == "}" or line[-2:] == '}"')):
                 raise line_error(path, number, _not_an_assertion(line))
-            head, tail = position_of(start), position_of(end)
+            head = position_of(start) if prefix in start else None
+            tail = position_of(end) if prefix in end else None
             if head is not None or tail is not None:
                 yield head, tail
     if not number:
