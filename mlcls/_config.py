@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from mlcls._insertion import insert_fused_attention, inserted_attention
 from mlcls._recipe import build_head, recipe_of
 from mlcls.backbone import Backbone
-from mlcls.layers.fused_attention import FusedAttention
+from mlcls.layers import FusedAttention
 
 FORMAT_VERSION = 1
 
@@ -67,13 +67,9 @@ def build(config: dict[str, Any], tensors: dict[str, Tensor]) -> tuple[Backbone,
         raise ValueError(f"expected only options of the architecture, got {', '.join(refused)}")
     mean, std = tuple(preprocessing["mean"]), tuple(preprocessing["std"])
     overlay = {"mean": mean, "std": std} | {key: preprocessing[key] for key in _RESIZING}
-    backbone = Backbone(
-        name,
-        img_size=preprocessing["input_size"][1:],
-        num_stages=spec["num_stages"],
-        pretrained_cfg_overlay=overlay,
-        **options,
-    )
+    model = timm.create_model(name, num_classes=0, pretrained_cfg_overlay=overlay, **options)
+    size = preprocessing["input_size"][1:]
+    backbone = Backbone(model, img_size=size, num_stages=spec["num_stages"])
     if spec["fused_attention"] is not None:
         insert_fused_attention(backbone, **spec["fused_attention"])
     spec = config["head"]
@@ -91,12 +87,11 @@ def _registered_name(model: Any) -> str:
 
 
 def _timm_options(model: Any) -> dict[str, Any]:
-    # timm records drop rates too, but reports them only on request.
-    rates = {k: v for k, v in getattr(model, "_model_args", {}).items() if k.endswith("_rate")}
-    options = get_model_args(model, rates)
+    # `get_model_args` leaves out the drop rates, and adds the lost classifier's size and pooling.
+    given = getattr(model, "_model_args", {})
+    options = given | get_model_args(model)
     options.pop("num_classes", None)
-    options.pop("img_size", None)  # it is part of the preprocessing
-    if "global_pool" not in getattr(model, "_model_args", {}):  # only the classifier's default
+    if "global_pool" not in given:
         options.pop("global_pool", None)
     return options
 

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 import torch
+from timm.models import get_model_input_config
 from torch import Tensor, nn
 
 from mlcls._probing import probing, sample_image
@@ -20,7 +21,7 @@ def insert_fused_attention(model: Model, *, gate: Gate = "2sigmoid") -> Model:
 
     Args:
         model: A timm or torchvision model, a `Backbone` or a `Classifier`. A residual block is a
-            convolutional member of a stage that has a `downsample` or `shortcut` attribute.
+            convolutional module with a `downsample` or `shortcut` attribute, and no `blocks`.
         gate: As for `FusedAttention`. `"sigmoid"` scales each block's output by ¼ at the start.
 
     Returns:
@@ -28,7 +29,7 @@ def insert_fused_attention(model: Model, *, gate: Gate = "2sigmoid") -> Model:
 
     Example:
         >>> import timm, torch
-        >>> from mlcls.model import insert_fused_attention
+        >>> from mlcls import insert_fused_attention
         >>> model, images = timm.create_model("resnet18").eval(), torch.rand(1, 3, 64, 64)
         >>> before = model(images)
         >>> torch.equal(insert_fused_attention(model)(images), before)
@@ -67,19 +68,15 @@ def _attend(block: Any, inputs: object, output: Tensor) -> Tensor:
 def _residual_widths(model: nn.Module) -> dict[nn.Module, int]:
     """The residual blocks and the widths of their outputs, read from a trial run."""
     trunk: Any = getattr(model, "backbone", model)
-    blocks = [
-        block
-        for stage in trunk.modules()
-        if isinstance(stage, nn.Sequential | nn.ModuleList)
-        for block in stage
-        if _is_residual_block(block)
-    ]
+    blocks = [module for module in trunk.modules() if module is not trunk and _is_block(module)]
     if not blocks:
         return {}
     widths = {}
 
-    def record(block: nn.Module, inputs: object, output: object) -> None:
-        if isinstance(output, Tensor) and output.ndim == 4:
+    def record(block: nn.Module, inputs: object, output: Any) -> None:
+        is_map = isinstance(output, Tensor) and output.ndim == 4
+        # Channels-first if the second axis is as wide as one of the block's convolutions.
+        if is_map and any(conv.out_channels == output.shape[1] for conv in _convolutions(block)):
             widths[block] = output.shape[1]
 
     hooks = [block.register_forward_hook(record) for block in blocks]
@@ -92,14 +89,19 @@ def _residual_widths(model: nn.Module) -> dict[nn.Module, int]:
     return widths
 
 
-def _is_residual_block(module: nn.Module) -> bool:
+def _is_block(module: nn.Module) -> bool:
     has_shortcut = hasattr(module, "downsample") or hasattr(module, "shortcut")
     is_stage = isinstance(module, nn.Sequential) or hasattr(module, "blocks")
-    return has_shortcut and not is_stage and any(isinstance(m, nn.Conv2d) for m in module.modules())
+    return has_shortcut and not is_stage and bool(_convolutions(module))
+
+
+def _convolutions(module: nn.Module) -> list[nn.Conv2d]:
+    return [layer for layer in module.modules() if isinstance(layer, nn.Conv2d)]
 
 
 def _input_size(model: nn.Module) -> tuple[int, ...]:
     if isinstance(model, Backbone):
         return model.input_size
-    stem = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
-    return stem.in_channels, 224, 224
+    if hasattr(model, "pretrained_cfg"):
+        return get_model_input_config(model)["input_size"]
+    return _convolutions(model)[0].in_channels, 224, 224

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -43,34 +44,40 @@ def adapt_head(head: Any, backbone: Backbone, num_classes: int, changes: dict[st
     name, options = head._recipe
     if stages_for(name, options | changes) != backbone.num_stages:
         raise _does_not_fit(changes)
-    trained = head.state_dict()
-    if num_classes != head.num_classes:
-        stale = [key for key in options if isinstance(options[key], Tensor) and key not in changes]
-        stale = [key for key in stale if options[key].ndim]
-        if stale:
-            warnings.warn(
-                f"the saved {' and '.join(stale)} describe the old classes and are left out; "
-                "pass new ones to from_pretrained",
-                stacklevel=4,
-            )
-        kept = {key: value for key, value in options.items() if key not in stale}
-        adapted = build_head(name, backbone, num_classes, kept | changes)
-        fresh = adapted.state_dict()
-        # Whole layers, since a weight can keep its shape by chance while its bias does not.
-        reset = {_layer(key) for key in _reshaped(trained, fresh)}
-        renewed = {key for key in fresh if _layer(key) in reset}
-    else:
+    if num_classes == head.num_classes:
         # Two heads from the same random numbers differ just where the options decide the values.
         with torch.random.fork_rng(devices=[]):
-            unchanged = build_head(name, backbone, num_classes, options).state_dict()
+            unchanged = build_head(name, backbone, num_classes, options)
         adapted = build_head(name, backbone, num_classes, options | changes)
-        fresh = adapted.state_dict()
-        if _reshaped(trained, fresh) & {*_weight_names(head), *_weight_names(adapted)}:
+        if _differing(unchanged.named_parameters(), adapted.named_parameters(), torch.equal):
             raise _does_not_fit(changes)
-        renewed = _reshaped(trained, fresh)
-        renewed |= {key for key in fresh.keys() - renewed if not fresh[key].equal(unchanged[key])}
-    adapted.load_state_dict({key: (fresh if key in renewed else trained)[key] for key in fresh})
+        renewed = _differing(unchanged.named_buffers(), adapted.named_buffers(), torch.equal)
+    else:
+        adapted = build_head(name, backbone, num_classes, _without_old_classes(options, changes))
+        # Whole layers, since a weight can keep its shape by chance while its bias does not.
+        reshaped = _differing(head.named_parameters(), adapted.named_parameters(), _same_shape)
+        layers = {_layer(key) for key in reshaped}
+        renewed = {key for key in adapted.state_dict() if _layer(key) in layers}
+        renewed |= _differing(head.named_buffers(), adapted.named_buffers(), _same_shape)
+    trained = head.state_dict()
+    kept = {key: trained[key] for key in adapted.state_dict() if key not in renewed}
+    adapted.load_state_dict(kept, strict=False)
     return adapted
+
+
+def _without_old_classes(options: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    stale = [
+        key
+        for key, value in options.items()
+        if isinstance(value, Tensor) and value.ndim and key not in changes
+    ]
+    if stale:
+        warnings.warn(
+            f"left out the saved {', '.join(stale)} of the old classes; give from_pretrained "
+            "new values, or None",
+            stacklevel=5,
+        )
+    return {key: value for key, value in options.items() if key not in stale} | changes
 
 
 def _snapshot(key: str, value: Any) -> Any:
@@ -82,22 +89,29 @@ def _snapshot(key: str, value: Any) -> Any:
     return deepcopy(value)
 
 
-def _reshaped(first: dict[str, Tensor], second: dict[str, Tensor]) -> set[str]:
-    shared = first.keys() & second.keys()
-    return (first.keys() ^ second.keys()) | {k for k in shared if first[k].shape != second[k].shape}
+def _differing(
+    first: Iterable[tuple[str, Tensor]],
+    second: Iterable[tuple[str, Tensor]],
+    alike: Callable[[Tensor, Tensor], bool],
+) -> set[str]:
+    """The names that only one side has, or whose tensors are not alike."""
+    old, new = dict(first), dict(second)
+    return (old.keys() ^ new.keys()) | {
+        key for key in old.keys() & new.keys() if not alike(old[key], new[key])
+    }
+
+
+def _same_shape(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape
 
 
 def _layer(key: str) -> str:
     return key.rpartition(".")[0]
 
 
-def _weight_names(head: nn.Module) -> list[str]:
-    return [name for name, _ in head.named_parameters()]
-
-
 def _does_not_fit(changes: dict[str, Any]) -> ValueError:
     return ValueError(
         f"expected options that fit the saved head's weights, but {', '.join(changes)} would "
-        "change its layers; for a new head, load the model and call "
+        "change them; for a new head, load the model and call "
         "create_model(model.backbone, ...)"
     )

@@ -76,11 +76,11 @@ def load(folder: Path) -> tuple[Any, Any, list[str] | None]:
                 _check_same(part, config[part], json.loads(metadata[part]))
         model = _rebuild(config, tensors)
         return model.backbone, model.head, config["class_names"]
-    except (KeyError, TypeError, ValueError) as error:
+    except Exception as error:  # timm refuses a bad option with errors of every kind
         reason = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(
-            f"{folder / CONFIG_NAME} does not match {SAFETENSORS_SINGLE_FILE}: {reason}. Use both "
-            "files of one save, and give changes to from_pretrained as arguments"
+            f"{folder / CONFIG_NAME} does not match its weights, or is not valid: {reason}. Use "
+            "both files of one save, and give changes to from_pretrained as arguments"
         ) from error
 
 
@@ -118,17 +118,25 @@ def _check_same(path: str, described: Any, found: Any) -> None:
 def _check_rebuilds(model: Any, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """Catch the changes that leave the weights' shapes alone, such as a new stride or a hook."""
     rebuilt = _rebuild(config, tensors).eval()
-    image = sample_image(model.backbone, model.backbone.input_size)
-    rebuilt.to(image.device)
+    size = model.backbone.input_size
     with probing(model), torch.no_grad():
-        features = model.backbone(image)
-        pairs = {
-            "backbone": (features, rebuilt["backbone"](image)),
-            "head": (model.head(features), rebuilt["head"](features)),
-        }
-    for part, (expected, actual) in pairs.items():
-        if not all(map(_close, expected, actual)):
-            raise ValueError(f"its {part} was changed after it was built, and computes otherwise")
+        features = model.backbone(sample_image(model.backbone, size))
+        backbone = rebuilt["backbone"].to(next(model.backbone.parameters()).device)
+        _check_outputs("backbone", features, backbone(sample_image(backbone, size)))
+        head = rebuilt["head"].to(next(model.head.parameters()).device)
+        expected = model.head(_cast_for(model.head, features))
+        _check_outputs("head", expected, head(_cast_for(head, features)))
+
+
+def _cast_for(head: nn.Module, features: Any) -> Any:
+    """A half-precision backbone may have a float32 head, which autocast reconciles in use."""
+    weight = next(head.parameters())
+    return features.to(weight) if isinstance(features, Tensor) else [f.to(weight) for f in features]
+
+
+def _check_outputs(part: str, expected: Any, actual: Any) -> None:
+    if not all(map(_close, expected, actual)):
+        raise ValueError(f"its {part} was changed after it was built, and gives other outputs")
 
 
 def _close(expected: Tensor, actual: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Any timm model as a source of NCHW feature maps."""
 
 from copy import deepcopy
+from difflib import get_close_matches
 from itertools import groupby
 from statistics import fmean
 from typing import Any
@@ -44,7 +45,7 @@ class Backbone(nn.Module):
 
     Example:
         >>> import torch
-        >>> from mlcls.backbone import Backbone
+        >>> from mlcls import Backbone
         >>> backbone = Backbone("vit_tiny_patch16_224", img_size=(64, 96))
         >>> backbone(torch.rand(2, 3, 64, 96)).shape
         torch.Size([2, 192, 4, 6])
@@ -149,6 +150,12 @@ def _create(
         raise ValueError(
             "expected neither features_only nor num_classes among timm's options; a backbone has "
             "no classifier, and num_stages chooses its maps"
+        )
+    if ":" not in name and "/" not in name and not timm.is_model(name):
+        nearest = get_close_matches(name, timm.list_models(), n=1)
+        raise ValueError(
+            f"expected a name from timm.list_models(), got {name!r}"
+            + (f"; did you mean {nearest[0]!r}?" if nearest else "")
         )
     # This passes the size on only to the models that take one.
     options = resolve_model_input_args(name, {"img_size": size}, **options)

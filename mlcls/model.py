@@ -28,8 +28,7 @@ class Classifier(nn.Module):
 
     Example:
         >>> import torch, torchvision
-        >>> from mlcls.heads import create_head
-        >>> from mlcls.model import Classifier
+        >>> from mlcls import Classifier, create_head
         >>> trunk = torchvision.models.mobilenet_v3_small().features
         >>> model = Classifier(trunk, create_head("avg_pool", 576, 20))
         >>> model(torch.rand(2, 3, 64, 64)).logits.shape
@@ -140,7 +139,7 @@ class Classifier(nn.Module):
 
         Example:
             >>> from tempfile import TemporaryDirectory
-            >>> from mlcls.model import Classifier, create_model
+            >>> from mlcls import Classifier, create_model
             >>> model = create_model("test_resnet", num_classes=2, class_names=["cat", "dog"])
             >>> with TemporaryDirectory() as folder:
             ...     model.save_pretrained(folder)
@@ -197,7 +196,7 @@ def create_model(
 
     Example:
         >>> import torch
-        >>> from mlcls.model import create_model
+        >>> from mlcls import create_model
         >>> model = create_model("resnet18", "max_pool", num_classes=20)
         >>> model(torch.rand(2, 3, 64, 64)).logits.shape
         torch.Size([2, 20])
@@ -235,7 +234,9 @@ def _checked_names(class_names: Iterable[str] | None, head: nn.Module) -> list[s
     if class_names is None:
         return None
     names = list(class_names)
-    if isinstance(class_names, str | set) or not all(isinstance(name, str) for name in names):
+    if isinstance(class_names, str | set | dict) or not all(
+        isinstance(name, str) for name in names
+    ):
         raise TypeError(
             f"expected class_names to be a list of strings in class order, got {class_names!r:.80}"
         )

@@ -39,7 +39,7 @@ class FusedAttention(nn.Module):
 
     Example:
         >>> import torch
-        >>> from mlcls.layers.fused_attention import FusedAttention
+        >>> from mlcls.layers import FusedAttention
         >>> features = torch.rand(2, 64, 7, 7)
         >>> torch.equal(FusedAttention(64)(features), features)
         True
