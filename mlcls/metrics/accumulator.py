@@ -17,6 +17,8 @@ from mlcls.metrics.ranking import Variant
 from mlcls.metrics.report import Report
 from mlcls.metrics.summary import Options, summarize
 
+MERGE_BATCHES, MERGE_SCORES = 256, 2**21
+
 
 class _Batch(NamedTuple):
     scores: Tensor
@@ -82,7 +84,7 @@ class MultiLabelMetrics:
         """Forget every batch."""
         self._merged: list[_Batch] = []
         self._recent: list[_Batch] = []
-        self._recent_rows = 0
+        self._recent_scores = 0
 
     # A compiled step would otherwise be traced again for each length of the lists.
     @torch.compiler.disable
@@ -112,11 +114,11 @@ class MultiLabelMetrics:
         if device.type == "cpu":
             block = Block(batch.scores.numpy(), batch.labels.numpy())
             check_block(block, from_logits=self._options.from_logits)
-        full = self._recent_rows + len(scores) > rows_per_block(self.num_classes)
+        full = len(self._recent) == MERGE_BATCHES or self._recent_scores >= MERGE_SCORES
         if self._recent and (full or _devices(batch) != _devices(self._recent[0])):
             self._merge_recent()
         self._recent.append(batch)
-        self._recent_rows += len(scores)
+        self._recent_scores += scores.numel()
 
     def compute(self, *, all_ranks: bool = True) -> Report:
         """Evaluate every batch since the last `reset`. The batches are kept.
@@ -136,15 +138,20 @@ class MultiLabelMetrics:
             parts = gather_items(parts, device=device)
         # Checking after the exchange makes all ranks raise together, and leaves none waiting.
         for block, _ in parts:
+            if block.scores.shape[1] != self.num_classes:
+                raise ValueError(
+                    f"expected the same number of classes on every rank, got {self.num_classes} "
+                    f"here and {block.scores.shape[1]} on another"
+                )
             check_block(block, from_logits=self._options.from_logits)
         return summarize(drop_repeats(parts), self._options)
 
     def _merge_recent(self) -> None:
-        """Join small batches, whose tensor objects would outweigh their contents."""
+        """Join the latest batches, since many small tensors waste memory and fragment it."""
         if len(self._recent) > 1:
             self._recent = [_Batch(*map(torch.cat, zip(*self._recent, strict=True)))]
         self._merged += self._recent
-        self._recent, self._recent_rows = [], 0
+        self._recent, self._recent_scores = [], 0
 
 
 def _devices(batch: _Batch) -> list[torch.device]:

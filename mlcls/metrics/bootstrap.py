@@ -73,7 +73,7 @@ def paired_bootstrap(
     ]
     # A resample without any positive has no mAP, and is left out.
     low, high = np.nanquantile(torch.cat(differences), [(1 - confidence) / 2, (1 + confidence) / 2])
-    first, second = (np.nanmean(ap_by_class(blocks, "step")) for blocks in models)
+    first, second = (torch.from_numpy(ap_by_class(blocks, "step")).nanmean() for blocks in models)
     return Comparison(float(first - second), float(low), float(high))
 
 

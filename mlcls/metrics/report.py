@@ -1,7 +1,6 @@
 """The result of an evaluation: plain numbers for loggers, tables for people."""
 
 import math
-import textwrap
 from collections.abc import Mapping, Sequence
 
 from torch import Tensor
@@ -9,7 +8,6 @@ from torch import Tensor
 from mlcls._checks import check_choice
 from mlcls.metrics._decisions import checked_names
 
-WIDTH = 100
 _LABEL_SCORES = ("mAP", "CP", "CR", "CF1", "macro_F1", "OP", "OR", "OF1")
 _ATTRIBUTE_SCORES = ("mA", "image_accuracy", "image_precision", "image_recall", "image_F1")
 
@@ -49,6 +47,7 @@ class Report(dict[str, float]):
         self.per_class = dict(per_class or {})
         self.num_images = num_images
         self._caption = caption
+        self._computed_keys = list(self)
 
     @property
     def classes_without_positives(self) -> int:
@@ -81,14 +80,13 @@ class Report(dict[str, float]):
         return "\n".join(f"{line}  {label}" for line, label in zip(lines, labels, strict=True))
 
     def __repr__(self) -> str:
-        if not self._caption or not self.keys() >= {*_LABEL_SCORES, *_ATTRIBUTE_SCORES}:
+        if not self._caption or list(self) != self._computed_keys:  # the table would hide edits
             return super().__repr__()
         rows = [["", *_LABEL_SCORES], ["all", *self._cells(_LABEL_SCORES)]]
         for k in (key.removeprefix("CP_top") for key in self if key.startswith("CP_top")):
             rows.append([f"top-{k}", *self._cells([f"{key}_top{k}" for key in _LABEL_SCORES])])
         attributes = [_ATTRIBUTE_SCORES, self._cells(_ATTRIBUTE_SCORES)]
-        caption = textwrap.wrap(self._caption, WIDTH)
-        return "\n".join([*_aligned(rows), "", *_aligned(attributes), "", *caption])
+        return "\n".join([*_aligned(rows), "", *_aligned(attributes), "", self._caption])
 
     def _cells(self, keys: Sequence[str]) -> list[str]:
         return [_percent(self[key]) if key in self else "" for key in keys]

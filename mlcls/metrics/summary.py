@@ -1,5 +1,6 @@
 """Every multi-label metric that the papers print, in one call."""
 
+import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -129,6 +130,10 @@ def _caption(options: Options, classes: Counts, num_images: int) -> str:
         facts.append(f"Top-{options.top_k}: no threshold")
     if options.variant != "step":
         facts.append(f"AP: {options.variant}")
+    lines = textwrap.wrap(". ".join(facts) + ".", 100)
     if empty := np.count_nonzero(classes.positives == 0):
-        facts.append(f"Classes without positives, left out of mAP: {empty:,}")
-    return ". ".join(facts) + "."
+        effect = "left out of mAP"
+        if classes.known[classes.positives == 0].all():
+            effect += "; 0 in CP, CR and macro_F1"
+        lines.append(f"Classes without positives: {empty:,} ({effect}).")
+    return "\n".join(lines)

@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+import torch
+
+from mlcls.metrics import bootstrap, mean_average_precision, paired_bootstrap
+from tests.metrics.oracles import sklearn_ap
+
+
+@pytest.fixture
+def case():
+    """Tied scores, unknown labels, a class that resamples often miss, and an empty class."""
+    target = torch.randint(-1, 2, (30, 4))
+    target[:, 2:] = 0
+    target[0, 2] = 1
+    scores, baseline = (2 * torch.randn(2, 30, 4) + target).round()
+    return scores, baseline, target
+
+
+def test_equals_resampling_the_rows_for_scikit_learn(case, monkeypatch):
+    monkeypatch.setattr(bootstrap, "RESAMPLES_AT_ONCE", 16)
+    scores, baseline, target = case
+
+    def gain(rows):
+        first, second = (np.nanmean(sklearn_ap(s[rows], target[rows])) for s in (scores, baseline))
+        return first - second
+
+    random = np.random.default_rng(7)
+    gains = [gain(random.integers(30, size=30)) for _ in range(40)]
+    result = paired_bootstrap(*case, ignore_index=-1, num_resamples=40, confidence=0.8, seed=7)
+    assert result == pytest.approx((gain(slice(None)), *np.quantile(gains, [0.1, 0.9])), abs=1e-14)
+
+
+def test_the_same_ranking_differs_by_exactly_nothing(case):
+    scores, _, target = case
+    assert paired_bootstrap(scores, 3 * scores + 1, target, ignore_index=-1) == (0, 0, 0)
+
+
+def test_swapping_the_models_mirrors_the_interval(case, device):
+    scores, baseline, target = case
+    scores[:2, 0] = torch.tensor([torch.inf, -torch.inf])
+    difference, low, high = paired_bootstrap(*case, ignore_index=-1)
+    there = scores.to(device, torch.bfloat16).requires_grad_()
+    with torch.autocast(device.type):
+        swapped = paired_bootstrap(baseline, there, target, ignore_index=-1)
+    assert swapped == pytest.approx((-difference, -high, -low), abs=1e-14)
+    first, second = (mean_average_precision(s, target, ignore_index=-1) for s in case[:2])
+    assert difference == first - second
+
+
+def test_only_the_seed_decides_the_draws(case):
+    state = torch.get_rng_state()
+    results = [paired_bootstrap(*case, ignore_index=-1, seed=seed) for seed in (1, 1, 2)]
+    assert results[0] == results[1] != results[2]
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_resamples_without_a_positive_are_left_out():
+    scores, target = torch.tensor([[1.0], [0.0]]), torch.tensor([[1], [0]])
+    assert paired_bootstrap(scores, -scores, target) == (0.5, 0, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"baseline": torch.ones(3, 2)}, "same images"),
+        ({"baseline": torch.full((2, 2), torch.nan)}, "without NaN"),
+        ({"target": torch.zeros(2, 2)}, "at least one positive"),
+        ({"confidence": 95}, "confidence in"),
+        ({"num_resamples": 0}, "num_resamples"),
+    ],
+)
+def test_bad_input(changes, message):
+    arguments = dict.fromkeys(["scores", "baseline", "target"], torch.eye(2))
+    with pytest.raises(ValueError, match=message):
+        paired_bootstrap(**arguments | changes)
