@@ -110,7 +110,8 @@ def _matches_in_file(
             except ValueError:
                 raise line_error(path, number, _wrong_columns(line)) from None
             # Table writers, such as that of pandas, put the JSON in quotes.
-            if not (line[0] == "/" and start and end and (line[-1] == "}" or line[-2:] == '}"')):
+            is_closed = line[-1] == "}" or line[-2:] == '}"'
+            if not (line[:3] == "/a/" and start and end and is_closed):
                 raise line_error(path, number, _not_an_assertion(line))
             head = position_of(start) if prefix in start else None
             tail = position_of(end) if prefix in end else None
@@ -156,13 +157,14 @@ def _wrong_columns(line: str) -> str:
     columns = len(line.split("\t"))
     return (
         f"expected 5 tab-separated columns (URI, relation, start, end, JSON), got {columns} in "
-        f"{excerpt(line)}; if the file is cut short or was saved with another separator, download "
-        "it again, and if it has another format, pass its rows as (head, tail) pairs"
+        f"{excerpt(line)}; delete the line if it is a title, download the file again if it is cut "
+        "short or was saved with another separator, or pass another format as (head, tail) pairs"
     )
 
 
 def _not_an_assertion(line: str) -> str:
     return (
         "expected an assertion with a URI '/a/…', two terms and a whole JSON object, got "
-        f"{excerpt(line)}; delete the line if it is a header, or download the file again"
+        f"{excerpt(line)}; delete the line if it is a header, or download the file again if it is "
+        "cut short or its columns were quoted or moved"
     )

@@ -113,6 +113,7 @@ def test_every_cut_through_the_last_line_is_found(path):
         ("cat\trelatedto\tdog", r"got 3 in .*\(head, tail\) pairs"),
         (GOOD + GOOD, "got 9"),
         (GOOD.replace("\t", ","), "another separator"),
+        (GOOD.upper(), "URI '/a/…'"),
         (GOOD[:-3], "whole JSON object"),
         (assertion("", "/c/en/dog"), "two terms"),
         ("uri\trelation\tstart\tend\tjson", "header"),
