@@ -1,0 +1,119 @@
+"""Grids of photos with heat maps over them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from textwrap import fill
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mlcls._checks import check_shape
+from mlcls.plot._canvas import PLAIN_TEXT, new_figure, shortened
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+MAX_PANELS = 256
+_PANEL_INCHES = 2.2
+_TITLE_WIDTH = 26
+
+Statistic = Sequence[float] | Tensor | None
+
+
+def check_batch(images: Tensor, name: str, maps: Tensor) -> None:
+    """Require grey or RGB images, and maps for each."""
+    check_shape("images", images, "B", "C", "H", "W", hint="pass a batch, such as image[None]")
+    if images.shape[1] not in (1, 3) or not len(images):
+        raise ValueError(
+            f"expected at least one image of 1 or 3 channels, got shape {tuple(images.shape)}; "
+            "put the channels first, and choose three of them if there are more"
+        )
+    hint = f"slice the images and the {name} alike"
+    check_shape(name, maps, len(images), "K", "h", "w", hint=hint)
+
+
+def panel_grid(rows: int, columns: int, images: Tensor) -> tuple[Figure, Any]:
+    """A figure and its (rows, columns) axes, shaped like these images."""
+    if rows * columns > MAX_PANELS:
+        raise ValueError(
+            f"expected at most {MAX_PANELS} panels, got {rows} rows of {columns}; "
+            "pass fewer images, such as images[:8], or fewer classes"
+        )
+    aspect = min(max(images.shape[2] / images.shape[3], 0.25), 2)
+    figure = new_figure(columns * _PANEL_INCHES, rows * (_PANEL_INCHES * aspect + 0.35))
+    axes = figure.subplots(rows, columns, squeeze=False)
+    for panel in axes.flat:
+        panel.set_axis_off()
+    return figure, axes
+
+
+def to_photos(images: Tensor, mean: Statistic, std: Statistic) -> Tensor:
+    """Undo the normalisation, on the images' device: (B, 3, H, W) in [0, 1]."""
+    if (mean is None) != (std is None):
+        raise ValueError("expected both mean and std, or neither; see model.backbone.mean and .std")
+    photos = images.detach().float()
+    if images.dtype == torch.uint8:
+        if mean is not None:
+            raise ValueError("expected no mean and std with uint8 images, which are not normalised")
+        photos = photos / 255
+    elif mean is not None:
+        photos = photos * _per_channel("std", std, photos) + _per_channel("mean", mean, photos)
+    else:
+        low = photos.amin((1, 2, 3), keepdim=True).clamp_max(0)
+        high = photos.amax((1, 2, 3), keepdim=True).clamp_min(1)
+        photos = (photos - low) / (high - low)
+    return photos.clamp(0, 1).expand(-1, 3, -1, -1)
+
+
+def show_photo(panel: Axes, photo: Tensor, title: str = "") -> None:
+    """Draw a (3, H, W) photo, with the top left corner of its first pixel at (0, 0)."""
+    _show(panel, photo.clamp(0, 1).permute(1, 2, 0), photo)
+    panel.set_title(title, fontsize=9, pad=3, **PLAIN_TEXT)
+
+
+def show_heat(
+    panel: Axes, photo: Tensor, values: Tensor, title: str, *, scale: Tensor | None = None
+) -> None:
+    """Draw an (h, w) map over a photo, coloured across the range of `scale`, or its own."""
+    values = values.detach().cpu().double()
+    scale = values if scale is None else scale.detach().cpu().double()
+    if not scale.isfinite().all():
+        raise ValueError(
+            "expected finite maps, got NaN or infinity; look for an overflow in half precision "
+            "or a run that diverged"
+        )
+    low, high = scale.aminmax()
+    heat = (values - low) / (high - low) if high > low else torch.zeros_like(values)
+    heat = F.interpolate(heat[None, None], photo.shape[1:], mode="bilinear")[0, 0].clamp(0, 1)
+    show_photo(panel, photo, title)
+    _show(panel, heat, photo, cmap="inferno", vmin=0, vmax=1, alpha=0.6)
+
+
+def hide_cells(panel: Axes, photo: Tensor, hidden: Tensor) -> None:
+    """Cover in grey the cells of an (h, w) boolean map."""
+    grey = torch.tensor([0.85, 0.85, 0.85, 1.0])
+    _show(panel, hidden.cpu()[..., None] * grey, photo, interpolation="nearest")
+
+
+def caption(name: str, score: float | None = None) -> str:
+    """A class's name on at most three lines, with its score."""
+    text = shortened(name, 48) + ("" if score is None else f" {score:.2f}")
+    return fill(text, _TITLE_WIDTH)
+
+
+def _show(panel: Axes, pixels: Tensor, photo: Tensor, **options: Any) -> None:
+    extent = (0, photo.shape[2], photo.shape[1], 0)
+    panel.imshow(pixels.cpu().numpy(), extent=extent, origin="upper", **options)
+
+
+def _per_channel(name: str, values: Statistic, images: Tensor) -> Tensor:
+    column = torch.as_tensor(values).to(images).reshape(-1, 1, 1)
+    if len(column) not in (1, images.shape[1]):
+        raise ValueError(
+            f"expected {name} to have one value per channel, {images.shape[1]}, got {len(column)}"
+        )
+    return column

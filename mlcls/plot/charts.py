@@ -1,0 +1,118 @@
+"""Charts with one row per label."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from mlcls._checks import check_shape
+from mlcls.plot._canvas import PLAIN_TEXT, class_names, new_figure, shortened
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MAX_LABELS = 256
+_BARS_PER_COLUMN = 40
+_NAME_LENGTH = 40
+# The room that 8-point text needs, in inches.
+_LINE, _LETTER = 0.15, 0.075
+
+
+def label_graph(graph: Tensor, names: Sequence[str] | None = None) -> Figure:
+    """A label graph as a matrix, with receivers as rows and senders as columns.
+
+    The figure grows with the number of labels, so that every name stays legible. A graph with
+    negative weights gets a colour scale centred on zero.
+
+    Args:
+        graph: `(K, K)`, with at most 256 labels.
+        names: The K class names.
+
+    Example:
+        >>> import torch
+        >>> from mlcls import plot
+        >>> figure = plot.label_graph(torch.eye(2), ["cat", "dog"])
+        >>> [label.get_text() for label in figure.axes[0].get_yticklabels()]
+        ['cat', 'dog']
+    """
+    check_shape("graph", graph, "K", "K", hint="for one graph per image, pass adjacency[0]")
+    count = len(graph)
+    check_shape("graph", graph, count, count, hint="a label graph is square")
+    labels = _labels(names, count, "graph[chosen][:, chosen]")
+    weights = graph.detach().cpu().double()
+    limit = weights.nan_to_num(0, 0, 0).abs().max().item() or 1
+    signed = bool((weights < 0).any())
+
+    side = max(2.5, _LINE * count) + _LETTER * max(map(len, labels)) + 0.5
+    figure = new_figure(side + 0.9, side)
+    axes = figure.subplots()
+    matrix = axes.imshow(
+        weights.numpy(),
+        cmap="RdBu_r" if signed else "Blues",
+        vmin=-limit if signed else 0,
+        vmax=limit,
+        origin="upper",
+        interpolation="nearest",
+    )
+    axes.set_xticks(range(count), labels, rotation=90, fontsize=8, **PLAIN_TEXT)
+    axes.set_yticks(range(count), labels, fontsize=8, **PLAIN_TEXT)
+    axes.set(xlabel="sender", ylabel="receiver")
+    axes.grid(False)
+    bar_width = 0.15 / max(2.5, _LINE * count)
+    figure.colorbar(matrix, cax=axes.inset_axes((1 + bar_width, 0, bar_width, 1)))
+    return figure
+
+
+def average_precision(ap: Tensor, names: Sequence[str] | None = None) -> Figure:
+    """Per-class average precision as bars, best first, with a line at the mean.
+
+    Args:
+        ap: `(K,)` in [0, 1], from `mlcls.metrics.average_precision`, with at most 256 labels.
+            NaN marks a class without positives, which comes last and is left out of the mean.
+        names: The K class names.
+
+    Example:
+        >>> import torch
+        >>> from mlcls import plot
+        >>> plot.average_precision(torch.tensor([0.5, 0.9]), ["cat", "dog"]).get_suptitle()
+        'Average precision (%), mean 70.0'
+    """
+    check_shape("ap", ap, "K", hint="pass what mlcls.metrics.average_precision returns")
+    labels = _labels(names, len(ap), "ap[chosen]")
+    ap = ap.detach().cpu().double()
+    if (outside := ap[(ap < 0) | (ap > 1)]).numel():
+        raise ValueError(f"expected ap in [0, 1], got {outside[0]:g}; divide percentages by 100")
+    percent, mean = 100 * ap, 100 * ap.nanmean().item()
+    order = ap.nan_to_num(-1).argsort(descending=True, stable=True)
+
+    columns = order.tensor_split(math.ceil(len(ap) / _BARS_PER_COLUMN))
+    rows = len(columns[0])
+    width = 3.6 + _LETTER * max(map(len, labels))
+    figure = new_figure(width * len(columns), 1.3 * _LINE * rows + 0.8)
+    figure.suptitle(f"Average precision (%), mean {mean:.1f}", fontsize=10, **PLAIN_TEXT)
+    for axes, column in zip(
+        figure.subplots(1, len(columns), squeeze=False)[0], columns, strict=True
+    ):
+        values = percent[column]
+        bars = axes.barh(range(len(column)), values.nan_to_num(0).tolist(), color="#4c78a8")
+        texts = ["no positives" if value.isnan() else f"{value:.1f}" for value in values]
+        backing = {"color": axes.get_facecolor(), "pad": 0}
+        axes.bar_label(bars, texts, padding=3, fontsize=8, bbox=backing)
+        axes.axvline(mean, color="0.4", linestyle="--", linewidth=0.8)
+        axes.set_yticks(range(len(column)), [labels[k] for k in column], **PLAIN_TEXT)
+        axes.set(xlim=(0, 112), xticks=range(0, 101, 20), ylim=(rows - 0.4, -0.6))
+        axes.tick_params(labelsize=8)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _labels(names: Sequence[str] | None, count: int, subset: str) -> list[str]:
+    if not 1 <= count <= MAX_LABELS:
+        raise ValueError(
+            f"expected 1 to {MAX_LABELS} labels in one figure, got {count}; "
+            f"plot some of them, as {subset}"
+        )
+    return [shortened(name, _NAME_LENGTH) for name in class_names(names, count)]
