@@ -1,14 +1,13 @@
 """The attention consistency loss."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mlcls._checks import check_choice, check_shape
-from mlcls._targets import TARGET_RULE, check_ignore_index
+from mlcls.losses._base import Reduction, TargetLoss, checked_reduction, reduce
 from mlcls.transforms.base import ViewTransform, check_transform
 
 
-class AttentionConsistencyLoss(nn.Module):
+class AttentionConsistencyLoss(TargetLoss):
     """Make the maps of a transformed image equal the transformed maps of the image.
 
     Guo et al., "Visual Attention Consistency Under Image Transforms for Multi-Label Image
@@ -33,7 +32,7 @@ class AttentionConsistencyLoss(nn.Module):
 
     Example:
         >>> import torch
-        >>> from mlcls.losses.consistency import AttentionConsistencyLoss
+        >>> from mlcls.losses import AttentionConsistencyLoss
         >>> from mlcls.transforms import HorizontalFlip
         >>> criterion = AttentionConsistencyLoss(HorizontalFlip())
         >>> maps = torch.tensor([[[[0.0, 3.0]], [[1.0, 1.0]]]])
@@ -44,15 +43,16 @@ class AttentionConsistencyLoss(nn.Module):
     """
 
     def __init__(
-        self, transform: ViewTransform, *, reduction: str = "mean", ignore_index: int | None = None
+        self,
+        transform: ViewTransform,
+        *,
+        reduction: Reduction = "mean",
+        ignore_index: int | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(ignore_index)
         check_transform(transform)
-        check_choice("reduction", reduction, ("mean", "batchmean", "sum", "none"))
-        check_ignore_index(ignore_index)
         self.transform = transform
-        self.reduction = reduction
-        self.ignore_index = ignore_index
+        self.reduction = checked_reduction(reduction)
 
     def forward(
         self, maps: Tensor, transformed_maps: Tensor, target: Tensor | None = None
@@ -65,19 +65,10 @@ class AttentionConsistencyLoss(nn.Module):
             target: `(B, K)`. If given, only the positive labels count, each weighted by its target.
         """
         error = self.transform.squared_error(maps, transformed_maps)
-        weight = torch.ones_like(error) if target is None else self._positives(target, error)
-        loss = weight * error
-        if self.reduction == "mean":
-            count = weight.sum()
-            return loss.sum() / torch.where(count > 0, count, 1)
-        if self.reduction == "batchmean":
-            return loss.sum() / loss.shape[0]
-        return loss.sum() if self.reduction == "sum" else loss
-
-    def _positives(self, target: Tensor, error: Tensor) -> Tensor:
-        check_shape("target", target, *error.shape, hint="pass one multi-hot row per image")
-        weight = target.to(error.dtype)
-        if self.ignore_index is not None:
-            weight = weight.masked_fill(weight == self.ignore_index, 0)
-        torch._assert_async(((weight >= 0) & (weight <= 1)).all(), TARGET_RULE)
-        return weight
+        if target is None:
+            return reduce(error, self.reduction)
+        positive, _ = self._read_target(target, error)
+        if self.reduction != "mean":
+            return reduce(positive * error, self.reduction)
+        count = positive.sum()
+        return (positive * error).sum() / torch.where(count > 0, count, 1)

@@ -36,7 +36,7 @@ def attention_inconsistency(
 
     Example:
         >>> import torch
-        >>> from mlcls.metrics.inconsistency import attention_inconsistency
+        >>> from mlcls.metrics import attention_inconsistency
         >>> from mlcls.transforms import HorizontalFlip
         >>> maps = torch.tensor([[[[0.0, 3.0]], [[1.0, 1.0]]]])
         >>> attention_inconsistency(maps, maps, HorizontalFlip())

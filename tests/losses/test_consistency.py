@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from mlcls.losses.consistency import AttentionConsistencyLoss
+from mlcls.losses import AttentionConsistencyLoss
 from mlcls.transforms import (
     Compose,
     HorizontalFlip,

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from mlcls.metrics.inconsistency import attention_inconsistency
+from mlcls.metrics import attention_inconsistency
 from mlcls.transforms import HorizontalFlip, RandomAffine, Scale
 
 
