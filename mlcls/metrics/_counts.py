@@ -41,7 +41,7 @@ class Counts(NamedTuple):
     def mean(self, values: np.ndarray) -> float:
         """Average over the classes or images about which anything is known."""
         # An exact sum does not depend on how the rows were ordered or shared among ranks.
-        return float(ratio(math.fsum(values), np.sum(self.known > 0)))
+        return float(ratio(math.fsum(values), int(np.count_nonzero(self.known))))
 
 
 def count(predicted: np.ndarray, labels: np.ndarray, *, axis: int) -> np.ndarray:
