@@ -82,7 +82,8 @@ def require_gradients(model: nn.Module, outputs: list[torch.Tensor]) -> None:
 def train_step(original: nn.Module, model: Classifier) -> str:
     optimizer = torch.optim.SGD(model.param_groups(1e-4))
     images = torch.randn(2, *model.backbone.input_size)
-    with torch.random.fork_rng(devices=[]), torch.no_grad():  # the same dropout for both
+    # The same dropout for both, and with autograd, since attention picks its kernel by that.
+    with torch.random.fork_rng(devices=[]):
         expected = original.forward_features(images)
     features = model.backbone(images)
     # PiT's features are a class token and CrossViT's a list, which hold no map to compare with.

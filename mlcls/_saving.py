@@ -93,7 +93,7 @@ def _plain_copy(tensor: Tensor) -> Tensor:
 
 def _rebuild(config: dict[str, Any], tensors: dict[str, Tensor]) -> nn.ModuleDict:
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        model = nn.ModuleDict(zip(_PARTS, _config.build(config, tensors), strict=True))
+        model = nn.ModuleDict(dict(zip(_PARTS, _config.build(config, tensors), strict=True)))
     saved = {key: value for key, value in tensors.items() if not key.startswith("options.")}
     shapes = [
         {k: tuple(v.shape) for k, v in state.items()} for state in (model.state_dict(), saved)

@@ -161,7 +161,15 @@ def _create(
     options = resolve_model_input_args(name, {"img_size": size}, **options)
     if not options.get("checkpoint_path"):  # whose classifier must be there to be loaded
         options["num_classes"] = 0
-    model = timm.create_model(pretrained=pretrained, **options)
+    try:
+        model = timm.create_model(pretrained=pretrained, **options)
+    except AssertionError as error:  # often bare, as when MViT is given two different sides
+        if "img_size" not in options:
+            raise
+        raise ValueError(
+            f"timm cannot build {name} with these options: {error!r}\nIf the size is the cause, "
+            f"choose another img_size than {size}; some models need a square."
+        ) from error
     _check_usable(model)
     return model
 

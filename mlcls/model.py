@@ -256,7 +256,7 @@ def _undecayed_parameters(model: nn.Module) -> set[nn.Parameter]:
         if isinstance(module, nn.LayerNorm | nn.RMSNorm):  # their weights may have several axes
             undecayed.update(module.parameters())
         # timm lists parameters, whole modules and wildcard patterns.
-        patterns = getattr(module, "no_weight_decay", tuple)()
+        patterns: Iterable[str] = getattr(module, "no_weight_decay", tuple)()
         for pattern in patterns:
             undecayed.update(
                 parameter

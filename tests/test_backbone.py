@@ -251,6 +251,7 @@ def test_compiles_and_exports_with_a_dynamic_batch():
         ("test_resnet", {"img_size": (3, 64, 64)}, r"\(height, width\)"),
         ("test_resnet", {"img_size": 64.5}, "img_size to be a positive integer"),
         ("test_vit", {"img_size": 70}, "choose another img_size"),
+        ("mvitv2_tiny", {"img_size": SIZE}, "choose another img_size"),
         ("test_vit", {"patch_drop_rate": 0.5}, "holes in the feature map"),
     ],
 )
