@@ -159,9 +159,9 @@ def attention_erase(
     heat, theta = _draw(images, attention, threshold, generator)
     peak = heat.amax((1, 2))
     level = torch.where(peak > 0, theta * peak, torch.inf)
-    masks = (heat >= level[:, None, None])[:, None]
-    erased = torch.where(masks, 0, images.detach())
-    return (erased, masks) if return_masks else erased
+    kept = heat.lt_(level[:, None, None])[:, None]  # as floats, which multiply fastest
+    erased = images.detach() * kept.to(images.dtype)
+    return (erased, kept == 0) if return_masks else erased
 
 
 def _check(images: Tensor, attention: Tensor) -> None:
