@@ -70,15 +70,19 @@ class FusedAttention(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         check_features(features, self.channels)
-        maximum, mean = _max_and_mean(features.flatten(2), dim=2)
+        grid = features.shape[2:]
+        # (B, D, N) throughout: with no view in between, autograd sums the gradients in place.
+        features = features.flatten(2)
+
+        maximum, mean = _max_and_mean(features, dim=2)
         pooled = (mean + maximum)[:, None]  # κ is linear, so one convolution serves both
         channel_scores = F.conv1d(pooled, self.channel_kernel, padding="same")
-        features = features * self._gate(channel_scores)[:, 0, :, None, None]
+        features = features * self._gate(channel_scores.mT)
 
         # Stacked channels-last, where a convolution this thin is several times faster.
-        pooled = torch.stack(_max_and_mean(features, dim=1), dim=3).permute(0, 3, 1, 2)
-        position_scores = F.conv2d(pooled, self.spatial_kernel, padding=3)
-        return features * self._gate(position_scores)
+        pooled = torch.stack(_max_and_mean(features, dim=1), dim=2).unflatten(1, grid)
+        position_scores = F.conv2d(pooled.permute(0, 3, 1, 2), self.spatial_kernel, padding=3)
+        return (features * self._gate(position_scores.flatten(2))).unflatten(2, grid)
 
     def extra_repr(self) -> str:
         return f"{self.channels}, gate={self.gate!r}"
