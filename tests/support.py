@@ -44,3 +44,16 @@ def _run_rank(rank, function, folder):
     )
     torch.save(function(rank), folder / f"rank{rank}.pt")
     dist.destroy_process_group()
+
+
+def randomised(module):
+    """The module in float64, with no parameter left at a value that would hide a mistake."""
+    with torch.no_grad():
+        for parameter in module.double().parameters():
+            fan_in = parameter[0].numel() if parameter.ndim > 1 else 4
+            parameter.normal_(std=fan_in**-0.5)
+    return module
+
+
+def lrelu(values):
+    return torch.where(values > 0, values, 0.2 * values)

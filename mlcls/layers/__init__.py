@@ -2,6 +2,7 @@
 
 from mlcls.layers.class_activation_map import ClassActivationMap
 from mlcls.layers.class_attention import ClassAttention, LabelGuidedAttention
+from mlcls.layers.fused_attention import FusedAttention
 from mlcls.layers.graph_attention import GraphAttention
 from mlcls.layers.graph_conv import DynamicGraphConv, StaticGraphConv
 from mlcls.layers.interventional_attention import BilinearAttentionPool, InterventionalAttention
@@ -13,6 +14,7 @@ __all__ = [
     "ClassActivationMap",
     "ClassAttention",
     "DynamicGraphConv",
+    "FusedAttention",
     "GraphAttention",
     "InterventionalAttention",
     "LabelGuidedAttention",
