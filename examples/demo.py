@@ -1,0 +1,70 @@
+"""Train ADD-GCN from scratch on synthetic scenes, print its metrics and draw its class maps."""
+
+import argparse
+from pathlib import Path
+
+import torch
+from scenes import NAMES, SIZE, make_scenes
+from torch import nn
+from tqdm import trange
+
+import mlcls
+from mlcls import plot
+
+
+def small_trunk() -> nn.Module:
+    """Any module from images to a feature map is a backbone. This one trains in seconds."""
+    layers: list[nn.Module] = []
+    for before, after, stride in [(3, 16, 2), (16, 32, 2), (32, 48, 1), (48, 48, 1)]:
+        layers += [
+            nn.Conv2d(before, after, 3, stride, 1, bias=False),
+            nn.BatchNorm2d(after),
+            nn.ReLU(),
+        ]
+    return nn.Sequential(*layers)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=600, help="training steps of 32 scenes")
+    parser.add_argument("--figure", type=Path, default=Path("runs/demo.png"))
+    args = parser.parse_args(arguments)
+    print("These scenes are synthetic: the scores show that the code runs, not how good it is.")
+    torch.manual_seed(0)
+    train, test = make_scenes(2000), make_scenes(400)
+
+    model = mlcls.Classifier(small_trunk(), mlcls.create_head("add_gcn", 48, len(NAMES), width=32))
+    criterion = mlcls.losses.BCELoss()
+    optimizer = torch.optim.AdamW(model.param_groups(1e-2, backbone_lr=1e-2))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=args.steps)
+    for _ in trange(args.steps, desc="training", disable=None):
+        batch = torch.randint(len(train.images), (32,))
+        loss = criterion(model(train.images[batch]).logits, train.targets[batch])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+
+    with torch.no_grad():
+        out = model.eval()(test.images)
+    report = mlcls.metrics.multilabel_metrics(out.logits, test.targets)
+    hits = mlcls.metrics.pointing_game(out.maps, test.boxes, test.labels, image_size=(SIZE, SIZE))
+    print(f"\n{report}\n\n{hits.nanmean():.1%} of the maps peak on their object.")
+
+    shown = (test.targets.sum(dim=1) == 3).nonzero()[:2, 0]
+    figure = plot.heatmaps(
+        test.images[shown],
+        out.maps[shown],
+        out.logits[shown].sigmoid(),
+        names=NAMES,
+        top=3,
+        mean=0,
+        std=1,
+    )
+    args.figure.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(args.figure)
+    print(f"Their heat maps are in {args.figure}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""Photos on disk, as tensors for a backbone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+from torchvision.datasets.folder import pil_loader
+from torchvision.transforms import v2
+
+import mlcls
+
+
+@dataclass
+class Split:
+    """Image files, and a target for each."""
+
+    paths: Sequence[str]
+    targets: Tensor
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def select(self, keep: Tensor) -> "Split":
+        paths = [path for path, kept in zip(self.paths, keep, strict=True) if kept]
+        return Split(paths, self.targets[keep])
+
+
+class Photos(Dataset):
+    """Whole images squeezed into a square, so that no label is cut off, or random crops of them."""
+
+    def __init__(self, split: Split, backbone: mlcls.Backbone, *, augment: bool = False) -> None:
+        size = backbone.input_size[1:]
+        geometry = [v2.Resize(size)]
+        if augment:
+            geometry = [v2.RandomResizedCrop(size, scale=(0.5, 1)), v2.RandomHorizontalFlip()]
+        to_floats = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.ToPureTensor()]
+        self.split = split
+        self.transform = v2.Compose(
+            [*geometry, *to_floats, v2.Normalize(backbone.mean, backbone.std)]
+        )
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        return self.transform(pil_loader(self.split.paths[index])), self.split.targets[index]

@@ -1,0 +1,77 @@
+"""The training steps for multi-label heads: plain, and with attention consistency."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mlcls import losses
+from mlcls.transforms import HorizontalFlip, Scale
+
+LOSSES = {
+    "bce": losses.BCELoss,
+    "weighted_bce": losses.WeightedBCELoss,
+    "asymmetric": losses.AsymmetricLoss,
+    "focal": losses.FocalLoss,
+    "hill": losses.HillLoss,
+    "zlpr": losses.ZLPRLoss,
+    "two_way": losses.TwoWayLoss,
+}
+UNKNOWN = -1
+FLIP, SHRINK = HorizontalFlip(), Scale(192 / 224)
+
+
+def create_loss(name: str, targets: Tensor) -> nn.Module:
+    if name == "weighted_bce":
+        positive_ratio = (targets == 1).sum(dim=0) / (targets != UNKNOWN).sum(dim=0).clamp(min=1)
+        return losses.WeightedBCELoss(positive_ratio, ignore_index=UNKNOWN)
+    return LOSSES[name](ignore_index=UNKNOWN)
+
+
+@dataclass
+class PlainStep:
+    """The criterion, plus CADM's label correlation loss if it has a weight."""
+
+    criterion: nn.Module
+    correlation_weight: float = 0.0
+
+    def __call__(self, model: nn.Module, inputs: Any, target: Tensor) -> Tensor:
+        return self.loss(model(inputs), target)
+
+    def loss(self, out: Any, target: Tensor) -> Tensor:
+        loss = self.criterion(out.logits, target)
+        if self.correlation_weight:
+            correlation = losses.LabelCorrelationLoss(ignore_index=UNKNOWN)
+            loss = loss + self.correlation_weight * correlation(out.label_vectors, target)
+        return loss
+
+
+@dataclass
+class ConsistencyStep:
+    """Classify two or four views, and make their maps agree. Weight 0 is plain augmentation."""
+
+    plain: PlainStep
+    flip: bool
+    scale: bool
+    weight: float
+
+    def __call__(self, model: nn.Module, images: Tensor, target: Tensor) -> Tensor:
+        return self.loss(model, self.views(images), target)
+
+    def views(self, images: Tensor) -> list[Tensor]:
+        """One batch for each size, with the mirrored images in its second half."""
+        sizes = [images, SHRINK(images)] if self.scale else [images]
+        return [torch.cat([batch, FLIP(batch)]) if self.flip else batch for batch in sizes]
+
+    def loss(self, model: nn.Module, views: list[Tensor], target: Tensor) -> Tensor:
+        outs = [model(batch) for batch in views]
+        target = target.repeat(2 if self.flip else 1, 1)
+        loss = sum(self.plain.loss(out, target) for out in outs) / len(outs)
+        if self.flip:
+            mirrored = losses.AttentionConsistencyLoss(FLIP)
+            loss = loss + self.weight * sum(mirrored(*out.maps.chunk(2)) for out in outs)
+        if self.scale:
+            shrunk = losses.AttentionConsistencyLoss(SHRINK)
+            loss = loss + self.weight * shrunk(outs[0].maps, outs[1].maps)
+        return loss
