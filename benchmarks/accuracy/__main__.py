@@ -1,0 +1,44 @@
+"""Train every method and print the tables: `python -m benchmarks.accuracy --data DIR`.
+
+Every finished run is kept in --out, so the same command resumes. After a change to the code or
+to an option, choose a new folder.
+"""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.accuracy import birds, frozen_heads, last_stage
+
+STUDIES = {"frozen": frozen_heads, "last-stage": last_stage, "birds": birds}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Other options go to the examples."
+    )
+    parser.add_argument("--data", type=Path, required=True, help="holds VOCdevkit and the birds")
+    parser.add_argument(
+        "--birds", default="cub20", help="a folder in --data, with train/ and test/"
+    )
+    parser.add_argument("--vectors", help="a word-vector file, for mladg and ml_gcn")
+    parser.add_argument("--conceptnet", help="ConceptNet's assertions, for mladg")
+    parser.add_argument("--only", nargs="+", choices=STUDIES, default=[*STUDIES])
+    parser.add_argument(
+        "--search-all",
+        action="store_true",
+        help="search the rate of every fine-tuning row; otherwise rows take their head's",
+    )
+    parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
+    options, options.common = parser.parse_known_args(arguments)
+    for name in options.only:
+        folder = options.birds if name == "birds" else "VOCdevkit"
+        if not (options.data / folder).is_dir():
+            parser.error(f"no {folder} in {options.data}; correct --data, or choose with --only")
+    for name in options.only:
+        tables = "\n\n".join(STUDIES[name].tables(options))
+        (options.out / f"{name}.md").write_text(tables + "\n", encoding="utf-8")
+        print(f"\n{tables}\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

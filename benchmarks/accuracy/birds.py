@@ -1,0 +1,62 @@
+"""The fine-grained recipe on an ImageFolder, adding one part at a time."""
+
+import argparse
+from collections.abc import Iterator
+
+from fine_grained import RECIPE, fine_grained_parser, read_splits, train_model
+from photos import Photos
+
+import mlcls
+from benchmarks.accuracy.search import Result, Run, search, settings
+from benchmarks.accuracy.tables import accuracy_table
+
+EPOCHS = 6
+# Backward passes through the first stages would double the time.
+FROZEN = ["conv1", "bn1", "layer1", "layer2"]
+STEPS = {
+    "effect": "+ the effect",
+    "smoothing": "+ label smoothing",
+    "center": "+ centre loss",
+    "crop": "+ crop view",
+    "erase": "+ erased view",
+    "fused": "+ fused attention",
+}
+
+
+def tables(options: argparse.Namespace) -> Iterator[str]:
+    root = options.data / options.birds
+    train, val, names = read_splits(root, validate=True)
+    _, test, _ = read_splits(root, validate=False)
+
+    def tune(name: str, head: str, parts: list[str], start: float, climb: bool = True) -> Result:
+        def run(lr: float, seed: int) -> Run:
+            words = ["--root", root, "--head", head, "--lr", lr, "--seed", seed, "--epochs", EPOCHS]
+            words += [f"--no-{part}" for part in RECIPE if part not in parts]
+            args = settings(fine_grained_parser(), "--freeze", *FROZEN, *words, *options.common)
+            model, recipe = train_model(args, train, names)
+
+            def scores() -> Run:
+                on_val, on_test = (
+                    recipe.predict(model, Photos(s, model.backbone), args) for s in (val, test)
+                )
+                return {
+                    "validation": mlcls.metrics.top_k_accuracy(on_val, val.targets),
+                    "logits": on_test,
+                }
+
+            result = scores()
+            if parts == [*STEPS]:
+                recipe.test_crop = True
+                result["cropped"] = scores()
+            return result
+
+        return search(name, run, options.out / "birds", start, climb=climb)
+
+    baseline = tune("`avg_pool`", "avg_pool", ["smoothing"], start=1e-2)
+    results = [baseline, tune("`interventional`, factual logits", "interventional", [], start=3e-4)]
+    for count, name in enumerate(STEPS.values(), start=1):
+        parts = [*STEPS][:count]
+        results.append(tune(name, "interventional", parts, results[1].lr, options.search_all))
+    whole = results[-1]
+    results.append(Result("+ test-time crop", whole.lr, [whole.runs[0]["cropped"]]))
+    yield accuracy_table("The fine-grained recipe", results, baseline, test.targets)
