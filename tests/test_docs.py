@@ -1,0 +1,37 @@
+"""The code in the README and the manual runs. Each page is one program."""
+
+import importlib.util
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+import timm
+
+ROOT = Path(__file__).parents[1]
+# A block under `<!-- needs: package -->` runs only where that package is installed.
+BLOCK = re.compile(r"(?:<!-- needs: (\w+) -->\n+)?^( *)```python\n(.*?)^\2```", re.S | re.M)
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+    if "```python" in page.read_text(encoding="utf-8")
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_page_runs(page, tmp_path, monkeypatch):
+    create_model = timm.create_model
+
+    def without_download(*arguments, pretrained=False, **options):
+        return create_model(*arguments, **options)
+
+    monkeypatch.setattr(timm, "create_model", without_download)
+    monkeypatch.chdir(tmp_path)
+    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
+    blocks = list(BLOCK.finditer(text))
+    assert len(blocks) == text.count("```python")
+    for block in blocks:
+        if block[1] is None or importlib.util.find_spec(block[1]):
+            # The blank lines make a traceback name the line of the page.
+            code = "\n" * text.count("\n", 0, block.start(3)) + textwrap.dedent(block[3])
+            exec(compile(code, page, "exec"), namespace)
