@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+OLDEST_PYTHON ?= python3.10
+
+.PHONY: demo test test-gpu test-oldest docs bench accuracy
+
+demo: $(VENV)/.has-plot
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/mkdocs build --strict --quiet
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# For a machine that has torch already: nothing is installed, and mlcls runs from this tree.
+test-gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU')"
+	$(PYTHON) -m pytest -q -k cuda
+	$(PYTHON) -m benchmarks.speed
+	$(PYTHON) -m benchmarks.scale
+
+test-oldest:
+	test -d .venv-oldest || $(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -e ".[dev]" "torch==2.9.1" "torchvision==0.24.1" "timm==1.0.31"
+	.venv-oldest/bin/pytest -q -n 2 --dist loadfile
+
+docs: $(VENV)/.has-dev
+	$(BIN)/mkdocs serve
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.heads
+	$(BIN)/python -m benchmarks.scale
+
+accuracy: $(VENV)/.has-plot
+	$(BIN)/python -m benchmarks.accuracy --data "$(DATA)"
+
+# Installs the extra of that name, and again whenever the dependencies change.
+$(VENV)/.has-%: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -e ".[$*]"
+	touch $@
