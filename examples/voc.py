@@ -18,7 +18,13 @@ NAMES = [
     *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa"),
     *("train", "tvmonitor"),
 ]
-ALIASES = {"diningtable": "dining table", "pottedplant": "potted plant", "tvmonitor": "tv"}
+ALIASES = {
+    "aeroplane": "airplane",
+    "diningtable": "table",
+    "motorbike": "motorcycle",
+    "pottedplant": "plant",
+    "tvmonitor": "tv",
+}
 
 
 def read_objects(root: Path, image_set: str, download: bool = False) -> dict[str, list[Any]]:

@@ -96,7 +96,7 @@ def _shape(state: _State, key: str, project: str) -> tuple[int, ...]:
 def _add_gcn_arguments(state: _State) -> tuple[int, int, dict[str, Any]]:
     width, in_channels = _shape(state, "conv_transform.weight", "ADD-GCN")[:2]
     num_classes = _shape(state, "fc.weight", "ADD-GCN")[0]
-    return in_channels, num_classes, {"width": width, "official": True, "dropout": 0}
+    return in_channels, num_classes, {"width": width, "official": True}
 
 
 def _resnet(state: _State) -> str:

@@ -41,7 +41,7 @@ def test_logits_only_shares_the_weights_and_the_mode():
 
 
 def test_a_head_gets_the_stages_and_options_it_asks_for():
-    model = create_model("test_resnet", "mladg", num_classes=3, width=16)
+    model = create_model("test_resnet", "mladg", num_classes=3, node_width=16)
     assert model.backbone.channels == [48, 192, 96]
     assert model.head.join.out_features == 16
     assert model(torch.randn(2, 3, 64, 96)).logits.shape == (2, 3)

@@ -41,7 +41,7 @@ class ADDGCNHead(nn.Module):
     Ye et al., "Attention-Driven Dynamic Graph Convolutional Network for Multi-Label Image
     Recognition", ECCV 2020.
 
-        S = class maps of x;   V = SemanticAttention(x, S)
+        S = class maps of x;   V = LayerNorm(SemanticAttention(x, S))
         H = V + StaticGraphConv(V);   Z = V + DynamicGraphConv(H)
         z[k] = (max_n S[k,n] + q[k]·Z[k] + r[k]) / 2
 
@@ -51,9 +51,9 @@ class ADDGCNHead(nn.Module):
         width: Of the class vectors. Defaults to 256, or to the authors' 1024 with `official`.
         graphs: The paper's ablation: both graphs in either order, one alone, both in parallel
             and joined by `"add"`, `"multiply"` or `"concat"`, or `"none"`.
-        official: Compute exactly what the authors' code does. That form needs two images per
-            training batch, and its sums outgrow float16, so it ignores autocast.
-        dropout: On the features.
+        official: Compute exactly what the authors' code does. That form has no LayerNorm, needs
+            two images per training batch, and ignores autocast, since its sums outgrow float16.
+        dropout: The share of feature channels dropped. Defaults to 0.2, or to 0 with `official`.
         prior: The share of images with a label, as one number or one per class.
 
     Shapes:
@@ -73,22 +73,25 @@ class ADDGCNHead(nn.Module):
         width: int | None = None,
         graphs: Graphs = "static_dynamic",
         official: bool = False,
-        dropout: float = 0.0,
+        dropout: float | None = None,
         prior: Prior = 0.05,
     ) -> None:
         super().__init__()
         if width is None:
             width = 1024 if official else 256
+        if dropout is None:
+            dropout = 0.0 if official else 0.2
         check_sizes(in_channels=in_channels, num_classes=num_classes, width=width)
         check_choice("graphs", graphs, get_args(Graphs))
         check_dense_graph_fits(num_classes)
         self.num_classes = num_classes
         self.graphs = graphs
         self.official = official
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = nn.Dropout2d(dropout)
         self.class_maps = ClassActivationMap(in_channels, num_classes)
         self.map_bias = None if official else prior_bias(prior, num_classes)
         self.attention = SemanticAttention(in_channels, width, official=official)
+        self.norm = nn.Identity() if official else nn.LayerNorm(width)
         if graphs not in ("dynamic", "none"):
             self.static = StaticGraphConv(width, num_classes)
         if graphs not in ("static", "none"):
@@ -109,7 +112,7 @@ class ADDGCNHead(nn.Module):
         if self.map_bias is not None:
             maps = maps + self.map_bias[:, None, None]
         map_logits = maps.amax(dim=(2, 3))
-        nodes, adjacency = self._propagate(self.attention(features, maps))
+        nodes, adjacency = self._propagate(self.norm(self.attention(features, maps)))
         graph_logits = self.classifier(nodes)
         logits = (map_logits + graph_logits) / 2
         return ADDGCNOutput(logits, maps, adjacency, map_logits, graph_logits)

@@ -56,7 +56,7 @@ class CSRAHead(nn.Module):
 
     Example:
         >>> import torch
-        >>> CSRAHead(64, 5, num_heads=4)(torch.randn(2, 64, 7, 7)).logits.shape
+        >>> CSRAHead(64, 5, num_heads=2)(torch.randn(2, 64, 7, 7)).logits.shape
         torch.Size([2, 5])
     """
 
@@ -65,8 +65,8 @@ class CSRAHead(nn.Module):
         in_channels: int,
         num_classes: int,
         *,
-        num_heads: int = 1,
-        residual_weight: float = 0.5,
+        num_heads: int = 4,
+        residual_weight: float = 0.1,
         dropout: float = 0.0,
         prior: Prior = 0.05,
     ) -> None:

@@ -43,7 +43,7 @@ class InterventionalHead(nn.Module):
         num_maps: M, the number of parts.
         intervention: `"random"`, `"constant"`, `"shuffle"` or `"reverse"`.
         scale: Multiplies the unit vector before the classifier.
-        dropout: On the parts, with one mask for z and z̄.
+        dropout: On the parts.
         prior: The share of images with a label. Both kinds of logits get a bias that starts at
             its logit, which multi-label losses need. `None` gives the paper's bias-free form.
 

@@ -43,7 +43,9 @@ class MLDecoderHead(nn.Module):
         width: Of tokens and queries. The paper has 768.
         num_heads: Of the attention.
         hidden: The width of the feed-forward block. The paper has 2048.
-        dropout: Inside the layer.
+        temperature: Divides the attention scores. The paper has 1, which overfits small datasets.
+        dropout: The share of feature channels dropped.
+        layer_dropout: Inside the layer. The paper has 0.1.
         prior: The share of images with a label, as one number or, without `label_vectors`, one
             per class.
 
@@ -68,14 +70,17 @@ class MLDecoderHead(nn.Module):
         num_queries: int | None = None,
         width: int = 256,
         num_heads: int = 8,
-        hidden: int = 512,
-        dropout: float = 0.1,
+        hidden: int = 256,
+        temperature: float = 10.0,
+        dropout: float = 0.3,
+        layer_dropout: float = 0.0,
         prior: Prior = 0.05,
     ) -> None:
         super().__init__()
         check_sizes(in_channels=in_channels, num_classes=num_classes)
         self.num_classes = num_classes
-        self.layer = CrossAttentionLayer(width, num_heads, hidden, dropout)
+        self.layer = CrossAttentionLayer(width, num_heads, hidden, layer_dropout, temperature)
+        self.dropout = nn.Dropout2d(dropout)
         self.embed = nn.Sequential(nn.Linear(in_channels, width), nn.ReLU(), nn.LayerNorm(width))
         self.in_channels = in_channels
         self.query_norm = nn.LayerNorm(width)
@@ -98,6 +103,8 @@ class MLDecoderHead(nn.Module):
             self.register_buffer("queries", checked_label_vectors(label_vectors, num_classes))
             self.embed_labels = nn.Linear(self.queries.shape[1], width)
             self.weight = small_weight(1, 1, width)
+            if torch.as_tensor(prior).ndim:
+                raise ValueError("expected one number as prior, since label_vectors share a bias")
             self.bias = prior_bias(prior, 1)
 
     def forward(self, features: Tensor, label_vectors: Tensor | None = None) -> MLDecoderOutput:
@@ -113,7 +120,7 @@ class MLDecoderHead(nn.Module):
 
     def _tokens(self, features: Tensor) -> Tensor:
         check_features(features, self.in_channels)
-        return self.embed(rearrange(features, "b d h w -> b (h w) d"))
+        return self.embed(rearrange(self.dropout(features), "b d h w -> b (h w) d"))
 
     def _queries(self, label_vectors: Tensor | None) -> Tensor:
         if self.embed_labels is None:

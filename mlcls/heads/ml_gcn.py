@@ -64,7 +64,7 @@ class MLGCNHead(nn.Module):
         label_vectors: Tensor | None = None,
         threshold: float = 0.4,
         hidden: int = 1024,
-        dropout: float = 0.0,
+        dropout: float = 0.3,
         prior: Prior = 0.05,
     ) -> None:
         super().__init__()
@@ -78,6 +78,8 @@ class MLGCNHead(nn.Module):
             edges = threshold_graph(checked_graph(graph, num_classes), threshold)
             adjacency = normalize_graph(reweight_graph(edges), mode="symmetric")
         self.label_gcn = LabelGCN(adjacency, label_vectors, hidden, in_channels)
+        # The generated classifiers must start small too, for the bias to decide at first.
+        nn.init.normal_(self.label_gcn.second.weight, std=0.05 / hidden**0.5)
         self.bias = prior_bias(prior, num_classes)
         self.dropout = nn.Dropout(dropout)
 

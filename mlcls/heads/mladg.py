@@ -16,12 +16,57 @@ from mlcls.layers._dense_graph import check_dense_graph_fits, checked_graph
 
 
 class MLADGOutput(NamedTuple):
+    """What `MLADGHead` returns.
+
+    Attributes:
+        logits: (B, K).
+        maps: (B, K, H, W), the class maps S, on the last stage's grid.
+        adjacency: (B, K, K), the last graph attention, averaged over its heads. Rows receive.
+    """
+
     logits: Tensor
     maps: Tensor
     adjacency: Tensor
 
 
 class MLADGHead(nn.Module):
+    """`mladg`: evidence from several stages, passed between labels by graph attention.
+
+    From a paper in the journal Computer Engineering, which gives no widths, classifier or
+    normalisation. The first and last lines are largely our reading.
+
+        v    = dropout(ReLU(3×3 mean of MultiLevelAttention(stages)))
+        x, S = ClassAttention(v);   h = LabelGuidedAttention(v, e)
+        Â    = normalize_graph(G + I);   g = Â·lrelu(Â e W₁)·W₂
+        node = Linear([g ; x + h]), then node ← node + ELU(GraphAttention(node, Â)), `depth` times
+        z[k] = mean_n S[k,n] + max_n S[k,n] / 2 + q[k]·LayerNorm(node[k]) + r[k]
+
+    Args:
+        in_channels: The widths of the stages, from shallow to deep, or of a single one.
+        num_classes: K, at most 32,768. Time and memory grow with K².
+        graph: G, (K, K), such as `fuse_graphs` gives. Without one, all labels are neighbours.
+        label_vectors: e, (K, E). Without them, they are learnt.
+        width: Of v.
+        node_width: Of the graph's nodes.
+        num_heads: Of the graph attention. It must divide `node_width`.
+        depth: The number of graph-attention layers.
+        multi_level: `False` reads the last stage alone, the paper's first ablation.
+        label_guided: `False` leaves h out, the second.
+        dynamic_graph: `False` runs the graph attention on g alone and joins the image afterwards,
+            so that all images share one graph, the third.
+        dropout: The share of channels dropped from each stage and from v.
+        prior: The share of images with a label, as one number or one per class.
+
+    Shapes:
+        stages [(B, D_l, H_l, W_l), ...] or features (B, D, H, W) → `MLADGOutput`
+
+    Example:
+        >>> import torch
+        >>> stages = [torch.randn(2, 32, 14, 14), torch.randn(2, 64, 7, 7)]
+        >>> MLADGHead([32, 64], 5, graph=torch.rand(5, 5))(stages).maps.shape
+        torch.Size([2, 5, 7, 7])
+    """
+
     def __init__(
         self,
         in_channels: int | Sequence[int],
@@ -29,47 +74,64 @@ class MLADGHead(nn.Module):
         *,
         graph: Tensor | None = None,
         label_vectors: Tensor | None = None,
-        width: int = 256,
+        width: int = 512,
+        node_width: int = 128,
         num_heads: int = 4,
         depth: int = 2,
         multi_level: bool = True,
         label_guided: bool = True,
         dynamic_graph: bool = True,
-        dropout: float = 0.0,
+        dropout: float = 0.3,
         prior: Prior = 0.05,
     ) -> None:
         super().__init__()
-        check_sizes(num_classes=num_classes, width=width, depth=depth)
+        check_sizes(num_classes=num_classes, width=width, node_width=node_width, depth=depth)
         check_dense_graph_fits(num_classes)
         self.num_classes = num_classes
         self.multi_level = multi_level
         self.dynamic_graph = dynamic_graph
         widths = list(in_channels) if isinstance(in_channels, Sequence) else [in_channels]
-        self.levels = MultiLevelAttention(widths if multi_level else widths[-1:], width)
-        self.dropout = nn.Dropout(dropout)
+        widths = widths if multi_level else widths[-1:]
+        self.levels = MultiLevelAttention(widths, width, dropout=dropout)
+        self.neighbourhood = nn.AvgPool2d(3, stride=1, padding=1, count_include_pad=False)
+        self.dropout = nn.Dropout2d(dropout)
 
         if graph is None:
             graph = torch.full((num_classes, num_classes), 1 / num_classes)
         adjacency = normalize_graph(checked_graph(graph, num_classes) + torch.eye(num_classes))
-        self.label_gcn = LabelGCN(adjacency, label_vectors, width, width)
+        self.label_gcn = LabelGCN(adjacency, label_vectors, node_width, node_width)
         self.class_attention = ClassAttention(width, num_classes)
         vector_size = self.label_gcn.vectors.shape[1]
         self.label_attention = LabelGuidedAttention(width, vector_size) if label_guided else None
-        self.join = nn.Linear(2 * width, width)
+        self.join = nn.Linear(node_width + width, node_width)
         self.graph_layers = nn.ModuleList(
-            GraphAttention(width, num_heads=num_heads) for _ in range(depth)
+            GraphAttention(node_width, num_heads=num_heads) for _ in range(depth)
         )
-        self.classifier = ClassWiseLinear(width, num_classes, prior)
+        self.norm = nn.LayerNorm(node_width)
+        self.classifier = ClassWiseLinear(node_width, num_classes, prior)
 
     def forward(self, features: Tensor | Sequence[Tensor]) -> MLADGOutput:
         stages = [features] if isinstance(features, Tensor) else list(features)
-        blend = self.dropout(self.levels(stages if self.multi_level else stages[-1:]))
+        blend = self.levels(stages if self.multi_level else stages[-1:])
+        blend = self.dropout(self.neighbourhood(blend).relu())
         evidence, maps = self.class_attention(blend)
         if self.label_attention is not None:
             evidence = evidence + self.label_attention(blend, self.label_gcn.vectors)[0]
-        labels = self.label_gcn().expand_as(evidence)
-        nodes = self.join(torch.cat([labels, evidence], dim=-1))
+
+        labels = self.label_gcn()[None]
+        if self.dynamic_graph:
+            nodes, adjacency = self._propagate(self._join(labels, evidence))
+        else:
+            labels, adjacency = self._propagate(labels)
+            nodes, adjacency = self._join(labels, evidence), adjacency.repeat(maps.shape[0], 1, 1)
+        map_logits = maps.mean(dim=(2, 3)) + maps.amax(dim=(2, 3)) / 2
+        return MLADGOutput(map_logits + self.classifier(self.norm(nodes)), maps, adjacency)
+
+    def _join(self, labels: Tensor, evidence: Tensor) -> Tensor:
+        return self.join(torch.cat([labels.expand(evidence.shape[0], -1, -1), evidence], dim=-1))
+
+    def _propagate(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
         for layer in self.graph_layers:
             update, attention = layer(nodes, self.label_gcn.adjacency)
             nodes = nodes + F.elu(update)
-        return MLADGOutput(self.classifier(nodes), maps, attention.mean(dim=1))
+        return nodes, attention.mean(dim=1)

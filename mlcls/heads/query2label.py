@@ -26,7 +26,7 @@ class Query2LabelHead(nn.Module):
 
     Liu et al., "Query2Label: A Simple Transformer Way to Multi-Label Classification", 2021.
 
-        t = LayerNorm(W x + b), then self-attention with 2-D sine positions on queries and keys
+        t = LayerNorm(ReLU(W x + b)), then self-attention with sine positions on queries and keys
         h = 0, then cross-attention from h + learnt queries to t
         z[k] = q[k]·LayerNorm(h[k]) + r[k]
 
@@ -38,7 +38,9 @@ class Query2LabelHead(nn.Module):
         hidden: The width of the feed-forward blocks.
         encoder_layers: May be 0. Their time grows with the square of the number of positions.
         decoder_layers: At least 1.
-        dropout: Inside the layers.
+        temperature: Divides the attention scores. The paper has 1, which overfits small datasets.
+        dropout: The share of feature channels dropped.
+        layer_dropout: Inside the layers. The paper has 0.1.
         prior: The share of images with a label, as one number or one per class.
 
     Shapes:
@@ -57,10 +59,12 @@ class Query2LabelHead(nn.Module):
         *,
         width: int = 256,
         num_heads: int = 4,
-        hidden: int = 512,
+        hidden: int = 256,
         encoder_layers: int = 1,
         decoder_layers: int = 2,
-        dropout: float = 0.1,
+        temperature: float = 10.0,
+        dropout: float = 0.3,
+        layer_dropout: float = 0.0,
         prior: Prior = 0.05,
     ) -> None:
         super().__init__()
@@ -76,12 +80,12 @@ class Query2LabelHead(nn.Module):
             raise ValueError(f"expected a width that 4 divides, for the positions, got {width}")
         self.in_channels = in_channels
         self.num_classes = num_classes
-        self.embed = nn.Sequential(nn.Linear(in_channels, width), nn.LayerNorm(width))
+        self.dropout = nn.Dropout2d(dropout)
+        self.embed = nn.Sequential(nn.Linear(in_channels, width), nn.ReLU(), nn.LayerNorm(width))
         self.queries = nn.Parameter(torch.randn(num_classes, width))
-        self.encoder, self.decoder = (
-            nn.ModuleList(CrossAttentionLayer(width, num_heads, hidden, dropout) for _ in range(n))
-            for n in (encoder_layers, decoder_layers)
-        )
+        options = width, num_heads, hidden, layer_dropout, temperature
+        self.encoder = nn.ModuleList(CrossAttentionLayer(*options) for _ in range(encoder_layers))
+        self.decoder = nn.ModuleList(CrossAttentionLayer(*options) for _ in range(decoder_layers))
         self.norm = nn.LayerNorm(width)
         self.classifier = ClassWiseLinear(width, num_classes, prior)
 
@@ -101,7 +105,7 @@ class Query2LabelHead(nn.Module):
 
     def _encode(self, features: Tensor) -> tuple[Tensor, Tensor]:
         check_features(features, self.in_channels)
-        tokens = self.embed(rearrange(features, "b d h w -> b (h w) d"))
+        tokens = self.embed(rearrange(self.dropout(features), "b d h w -> b (h w) d"))
         positions = _sine_positions(features.shape[2], features.shape[3], like=tokens)
         for layer in self.encoder:
             tokens = layer(tokens, tokens, positions, positions)

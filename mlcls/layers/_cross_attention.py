@@ -1,5 +1,7 @@
 """The transformer layer that the query heads share."""
 
+import math
+
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
@@ -11,25 +13,35 @@ from mlcls._precision import at_least_float32
 class CrossAttentionLayer(nn.Module):
     """A post-norm transformer layer in which a state (B, Q, C) reads tokens (B, N, C).
 
-    Positions are added to the queries and keys, and never to the values.
+    Positions are added to the queries and keys, and never to the values. The scores are divided
+    by `temperature`·√(C / num_heads).
     """
 
-    def __init__(self, width: int, num_heads: int, hidden: int, dropout: float) -> None:
+    def __init__(
+        self, width: int, num_heads: int, hidden: int, dropout: float, temperature: float
+    ) -> None:
         super().__init__()
         check_sizes(width=width, num_heads=num_heads, hidden=hidden)
         if width % num_heads:
             raise ValueError(f"expected a width that num_heads={num_heads} divides, got {width}")
+        if not 0 < temperature < math.inf:
+            raise ValueError(f"expected a finite temperature above 0, got {temperature}")
         self.num_heads = num_heads
+        self.scale = (width / num_heads) ** -0.5 / temperature
         self.query = nn.Linear(width, width)
         self.key = nn.Linear(width, width, bias=False)  # The softmax would cancel a bias.
         self.value = nn.Linear(width, width)
         self.merge = nn.Linear(width, width)
         self.attention_norm = nn.LayerNorm(width)
-        self.mlp = nn.Sequential(
-            nn.Linear(width, hidden), nn.ReLU(), nn.Dropout(dropout), nn.Linear(hidden, width)
-        )
+        contract = nn.Linear(hidden, width)
+        self.mlp = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Dropout(dropout), contract)
         self.mlp_norm = nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
+        # A new layer adds about the mean token to its state, so training starts from pooling.
+        for linear in (self.value, self.merge):
+            nn.init.eye_(linear.weight)
+            nn.init.zeros_(linear.bias)
+        nn.init.normal_(contract.weight, std=0.05 / hidden**0.5)
 
     def forward(
         self,
@@ -43,7 +55,7 @@ class CrossAttentionLayer(nn.Module):
         values = self._split_heads(self.value(tokens))
         # A state that all images share is projected once.
         queries = queries.expand(tokens.shape[0], -1, -1, -1)
-        read = F.scaled_dot_product_attention(queries, keys, values)
+        read = F.scaled_dot_product_attention(queries, keys, values, scale=self.scale)
         read = self.merge(rearrange(read, "b h q c -> b q (h c)"))
         state = self.attention_norm(state + self.dropout(read))
         return self.mlp_norm(state + self.dropout(self.mlp(state)))
@@ -51,7 +63,7 @@ class CrossAttentionLayer(nn.Module):
     def attention(self, queries: Tensor, keys: Tensor) -> Tensor:
         """The weights (B, Q, N), averaged over heads, for inputs that hold their positions."""
         queries, keys = self._split_heads(self.query(queries)), self._split_heads(self.key(keys))
-        scores = at_least_float32(queries @ keys.mT) * keys.shape[-1] ** -0.5
+        scores = at_least_float32(queries @ keys.mT) * self.scale
         return scores.softmax(dim=-1).mean(dim=1)
 
     def _split_heads(self, tokens: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ CASES = [
     *variants("mladg", {"given_labels": True}, {"label_guided": False}, {"dynamic_graph": False}),
     *variants("ml_gcn", {"given_labels": True}),
     *variants("interventional", *({"intervention": kind} for kind in ["shuffle", "reverse"])),
-    *variants("csra", {"num_heads": 4}),
+    *variants("csra", {"num_heads": 1}),
     *variants("ml_decoder", {"given_labels": True}, {"num_queries": 2}),
 ]
 

@@ -85,9 +85,11 @@ def test_multi_level_attention():
     layer = randomised(layers.MultiLevelAttention([3, 4, 5], 6))
     shapes = [(2, 3, 7, 12), (2, 4, 4, 6), (2, 5, 2, 3)]
     stages = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
-    levels = [
-        F.adaptive_avg_pool2d(p(x), (2, 3)) for p, x in zip(layer.projections, stages, strict=True)
-    ]
+    levels = []
+    for project, stage in zip(layer.projections, stages, strict=True):
+        pooled = F.adaptive_avg_pool2d(stage, (2, 3))
+        standard = [(x - x.mean()) / (x.var(correction=0) + 1e-5).sqrt() for x in pooled]
+        levels.append(project(torch.stack(standard)))
     odds = [gate(f.mean(dim=(2, 3))).exp() for gate, f in zip(layer.gates, levels, strict=True)]
     expected = sum((w / sum(odds))[..., None, None] * f for w, f in zip(odds, levels, strict=True))
     assert_close(layer(stages), expected)

@@ -1,0 +1,119 @@
+"""The graph heads, against literal loops over their equations."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from mlcls import create_head
+from tests.heads.cases import ABLATIONS
+from tests.support import lrelu, randomised
+
+GRAPH = torch.tensor([[0, 0.9, 0.5], [0.1, 0, 0.0], [0.7, 0.45, 0]])
+
+
+def layer_norm(vector, norm):
+    standard = (vector - vector.mean()) / (vector.var(correction=0) + 1e-5).sqrt()
+    return norm.weight * standard + norm.bias
+
+
+@pytest.mark.parametrize("graphs", ["static_dynamic", *ABLATIONS])
+def test_stable_add_gcn(graphs):
+    head = randomised(create_head("add_gcn", 4, 3, width=5, graphs=graphs)).eval()
+    features = torch.randn(2, 4, 2, 3, dtype=torch.float64)
+    out = head(features)
+
+    def static(nodes):
+        return lrelu(head.static.transform(lrelu(head.static.adjacency @ nodes)))
+
+    def dynamic(nodes):
+        layer = head.dynamic
+        context = lrelu(layer_norm(layer.context(nodes.mean(0)), layer.norm))
+        edges = torch.stack([layer.edges(torch.cat([context, node])).sigmoid() for node in nodes])
+        return lrelu(layer.transform(lrelu(edges @ nodes / 3)))
+
+    propagate = {
+        "none": lambda v: v,
+        "static": lambda v: v + static(v),
+        "dynamic": lambda v: v + dynamic(v),
+        "static_dynamic": lambda v: v + dynamic(v + static(v)),
+        "dynamic_static": lambda v: v + static(v + dynamic(v)),
+        "add": lambda v: v + static(v) + dynamic(v),
+        "multiply": lambda v: v + static(v) * dynamic(v),
+        "concat": lambda v: torch.cat([v + static(v), v + dynamic(v)], dim=1),
+    }[graphs]
+    for image, x in enumerate(features.flatten(2).mT):
+        maps = head.class_maps.weight @ x.T + head.map_bias[:, None]
+        means = [s.sigmoid() @ head.attention.transform(x) / s.sigmoid().sum() for s in maps]
+        nodes = propagate(torch.stack([layer_norm(mean, head.norm) for mean in means]))
+        for k in range(3):
+            graph_logit = head.classifier.weight[k] @ nodes[k] + head.classifier.bias[k]
+            assert_close(out.graph_logits[image, k], graph_logit)
+            assert_close(out.logits[image, k], (maps[k].max() + graph_logit) / 2)
+
+
+def label_gcn(head, adjacency, vectors):
+    first, second = head.label_gcn.first.weight.T, head.label_gcn.second.weight.T
+    return adjacency @ lrelu(adjacency @ vectors.double() @ first) @ second
+
+
+def test_ml_gcn():
+    vectors, features = torch.randn(3, 6), torch.randn(2, 4, 2, 3, dtype=torch.float64)
+    head = randomised(create_head("ml_gcn", 4, 3, graph=GRAPH, label_vectors=vectors)).eval()
+    # The paper's B[i,j] holds P(j | i), the transpose of our graphs.
+    edges = (GRAPH.T >= 0.4).double()
+    a = 0.25 * edges / (edges.sum(dim=0) + 1e-6) + torch.eye(3)
+    adjacency = torch.empty_like(a)
+    for i, j in itertools.product(range(3), repeat=2):
+        adjacency[i, j] = a[j, i] / (a[i].sum() * a[j].sum()).sqrt()
+    expected = features.amax(dim=(2, 3)) @ label_gcn(head, adjacency, vectors).T + head.bias
+    assert_close(head(features).logits, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("without", [None, "multi_level", "label_guided", "dynamic_graph"])
+def test_mladg(without):
+    """Its layers have loops of their own in tests/layers; this is how they are wired."""
+    vectors, options = torch.randn(3, 6), {without: False} if without else {}
+    options |= {"graph": GRAPH, "label_vectors": vectors, "width": 7, "node_width": 8}
+    head = randomised(create_head("mladg", [5, 4], 3, **options)).eval()
+    stages = [torch.randn(2, 5, 6, 8).double(), torch.randn(2, 4, 3, 4).double()]
+    out = head(stages)
+
+    blend = head.levels(stages[-1:] if without == "multi_level" else stages)
+    v = torch.empty_like(blend)
+    for row, column in itertools.product(range(3), range(4)):
+        around = blend[:, :, max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2]
+        v[:, :, row, column] = around.mean(dim=(2, 3)).relu()
+    evidence, maps = head.class_attention(v)
+    if without != "label_guided":
+        evidence = evidence + head.label_attention(v, vectors.double())[0]
+    adjacency = F.normalize(GRAPH + torch.eye(3), p=1, dim=1).double()
+    labels = label_gcn(head, adjacency, vectors)
+
+    def attend(nodes):
+        for layer in head.graph_layers:
+            update, attention = layer(nodes[None], adjacency)
+            nodes = nodes + F.elu(update[0])
+        return nodes, attention[0].mean(dim=0)
+
+    for image in range(2):
+        if without == "dynamic_graph":
+            nodes, attention = attend(labels)
+            nodes = head.join(torch.cat([nodes, evidence[image]], dim=1))
+        else:
+            nodes, attention = attend(head.join(torch.cat([labels, evidence[image]], dim=1)))
+        assert_close(out.adjacency[image], attention, rtol=1e-5, atol=1e-5)
+        for k in range(3):
+            logit = head.classifier.weight[k] @ layer_norm(nodes[k], head.norm)
+            logit = logit + head.classifier.bias[k] + maps[image, k].mean()
+            expected = logit + maps[image, k].max() / 2
+            assert_close(out.logits[image, k], expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["add_gcn", "mladg"])
+def test_gradients_match_finite_differences(name):
+    head = randomised(create_head(name, 3, 2, width=4)).eval()
+    features = torch.randn(1, 3, 2, 4, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda x: head(x).logits, features)
