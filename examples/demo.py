@@ -4,9 +4,11 @@ import argparse
 from pathlib import Path
 
 import torch
-from scenes import NAMES, SIZE, make_scenes
+from scenes import NAMES, SIZE, Scenes, make_scenes
+from steps import PlainStep
 from torch import nn
 from tqdm import trange
+from training import Step
 
 import mlcls
 from mlcls import plot
@@ -24,6 +26,19 @@ def small_trunk() -> nn.Module:
     return nn.Sequential(*layers)
 
 
+def fit(model: mlcls.Classifier, step: Step, scenes: Scenes, steps: int) -> None:
+    optimizer = torch.optim.AdamW(model.param_groups(1e-2, backbone_lr=1e-2))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=steps)
+    for _ in trange(steps, desc="training", disable=None):
+        batch = torch.randint(len(scenes.images), (32,))
+        loss = step(model, scenes.images[batch], scenes.targets[batch])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+    model.eval()
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=600, help="training steps of 32 scenes")
@@ -34,19 +49,10 @@ def main(arguments: list[str] | None = None) -> None:
     train, test = make_scenes(2000), make_scenes(400)
 
     model = mlcls.Classifier(small_trunk(), mlcls.create_head("add_gcn", 48, len(NAMES), width=32))
-    criterion = mlcls.losses.BCELoss()
-    optimizer = torch.optim.AdamW(model.param_groups(1e-2, backbone_lr=1e-2))
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=args.steps)
-    for _ in trange(args.steps, desc="training", disable=None):
-        batch = torch.randint(len(train.images), (32,))
-        loss = criterion(model(train.images[batch]).logits, train.targets[batch])
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        schedule.step()
+    fit(model, PlainStep(mlcls.losses.BCELoss()), train, args.steps)
 
     with torch.no_grad():
-        out = model.eval()(test.images)
+        out = model(test.images)
     report = mlcls.metrics.multilabel_metrics(out.logits, test.targets)
     hits = mlcls.metrics.pointing_game(out.maps, test.boxes, test.labels, image_size=(SIZE, SIZE))
     print(f"\n{report}\n\n{hits.nanmean():.1%} of the maps peak on their object.")

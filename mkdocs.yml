@@ -1,0 +1,65 @@
+site_name: mlcls
+site_description: Heads, losses and metrics for multi-label and fine-grained image classification
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_source: false
+
+validation:
+  omitted_files: warn
+  anchors: warn
+
+nav:
+  - index.md
+  - Guide:
+      - choosing.md
+      - backbones.md
+      - labels.md
+      - metrics.md
+      - thresholds.md
+      - cam.md
+      - transforms.md
+      - figures.md
+      - saving.md
+      - guarantees.md
+      - examples.md
+      - troubleshooting.md
+      - adding-a-head.md
+  - Methods:
+      - methods/attention-consistency.md
+      - methods/cadm.md
+      - methods/add-gcn.md
+      - methods/mladg.md
+      - methods/interventional.md
+      - methods/baselines.md
+  - Results:
+      - accuracy.md
+      - speed.md
+  - API reference:
+      - api/models.md
+      - api/heads.md
+      - api/layers.md
+      - api/losses.md
+      - api/labels.md
+      - api/transforms.md
+      - api/metrics.md
+      - api/plot.md
+      - api/convert.md

@@ -1,0 +1,145 @@
+"""The examples run from their command lines, on a few generated photos."""
+
+import importlib
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+import mlcls
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+TINY = ["--backbone", "test_resnet", "--no-pretrained", "--size", "64", "--workers", "0"]
+TINY += ["--epochs", "2", "--batch-size", "4"]
+COLOURS = {"cat": "red", "dog": "blue"}
+LOSSES = ["bce", "weighted_bce", "asymmetric", "focal", "hill", "zlpr", "two_way"]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    """The same twelve photos, red cats and blue dogs, as VOC, as COCO and as an ImageFolder."""
+    root = tmp_path_factory.mktemp("photos")
+    voc, pets = root / "VOCdevkit" / "VOC2007", [*COLOURS] * 6
+
+    def place(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    for number, pet in enumerate(pets):
+        photo = Image.new("RGB", (80, 60), COLOURS[pet])
+        for folder in (voc / "JPEGImages", root / "train2014", root / "val2014"):
+            photo.save(place(folder / f"{number}.jpg"))
+        for split in ("train", "test"):
+            photo.save(place(root / "pets" / split / pet / f"{number}.jpg"))
+        objects = "".join(
+            f"<object><name>{name}</name><difficult>{difficult}</difficult></object>"
+            for name, difficult in [(pet, 0), (pet, 1), ("sofa", 1)]
+        )
+        place(voc / "Annotations" / f"{number}.xml").write_text(
+            f"<annotation>{objects}</annotation>"
+        )
+    for split in ("trainval", "test"):
+        place(voc / "ImageSets" / "Main" / f"{split}.txt").write_text(
+            "\n".join(map(str, range(12)))
+        )
+    coco = {
+        "categories": [{"id": 18, "name": "dog"}, {"id": 17, "name": "cat"}],
+        "images": [{"id": number, "file_name": f"{number}.jpg"} for number in range(13)],
+        "annotations": [{"image_id": n, "category_id": 17 + n % 2} for n in range(12)],
+    }
+    for split in ("train2014", "val2014"):
+        place(root / "annotations" / f"instances_{split}.json").write_text(json.dumps(coco))
+    return root
+
+
+@pytest.fixture
+def run(root, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.chdir(root)
+
+    def run(script, *words):
+        importlib.import_module(script).main([str(word) for word in words])
+        return capsys.readouterr().out
+
+    return run
+
+
+def assert_learnt(printed):
+    first, *_, last = map(float, re.findall(r"loss (\S+)", printed))
+    assert last < first
+
+
+def test_voc_marks_a_class_with_only_difficult_objects_unknown(run):
+    voc = importlib.import_module("voc")
+    first = dict(zip(voc.NAMES, voc.read_split(Path(), "test").targets[0].tolist(), strict=True))
+    assert {name: value for name, value in first.items() if value} == {"cat": 1, "sofa": -1}
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [*(f"--head={head}" for head in mlcls.list_heads()), *(f"--loss={loss}" for loss in LOSSES)],
+)
+def test_voc_trains_every_head_and_loss_by_name(run, choice):
+    printed = run("voc", "--root", ".", *TINY, "--frozen", "--epochs", 6, choice)
+    assert_learnt(printed)
+    assert "mAP" in printed
+
+
+def test_voc_trains_with_consistency_and_saves(run, tmp_path):
+    printed = run("voc", "--root", ".", *TINY, "--consistency", "both", "--save", tmp_path)
+    assert "flip inconsistency" in printed
+    assert mlcls.Classifier.from_pretrained(tmp_path).class_names[7] == "cat"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--consistency", "flip", "--frozen"], "a backbone that trains"),
+        (["--vectors", "glove.txt"], "--vectors is for"),
+        (["--batch-size", 13], "lower --batch-size"),
+    ],
+)
+def test_voc_explains_options_that_conflict(run, words, message):
+    with pytest.raises(SystemExit, match=message):
+        run("voc", "--root", ".", *TINY, *words)
+
+
+def test_coco_orders_classes_by_id_and_skips_photos_without_labels(run):
+    split, names = importlib.import_module("coco").read_split(Path(), "val2014")
+    assert names == ["cat", "dog"]
+    assert split.targets.equal(torch.eye(2).repeat(6, 1))
+    assert_learnt(run("coco", "--root", ".", *TINY, "--epochs", 4))
+
+
+def test_fine_grained_learns_with_the_whole_recipe(run, tmp_path):
+    words = ["--root", "pets", *TINY, "--epochs", 6, "--figure", tmp_path / "views.png"]
+    assert_learnt(run("fine_grained", *words))
+    assert Image.open(tmp_path / "views.png").width > 100
+
+
+def test_demo_prints_metrics_and_draws(run, tmp_path):
+    printed = run("demo", "--steps", 10, "--figure", tmp_path / "demo.png")
+    assert "synthetic" in printed
+    assert "mAP" in printed
+    assert Image.open(tmp_path / "demo.png").width > 100
+
+
+@pytest.mark.parametrize(
+    ("script", "words", "result"),
+    [
+        ("voc", ["--root", ".", "--consistency", "both"], "flip inconsistency"),
+        ("fine_grained", ["--root", "pets"], "top-1 accuracy"),
+    ],
+)
+def test_examples_run_under_torchrun(root, script, words, result, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command = [*torchrun, "--local-addr=127.0.0.1", EXAMPLES / f"{script}.py", *TINY, *words]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count(result) == 1
