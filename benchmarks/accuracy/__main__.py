@@ -26,7 +26,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--search-all",
         action="store_true",
-        help="search the rate of every fine-tuning row; otherwise rows take their head's",
+        help="search the rate of every ablation; otherwise it takes its head's",
     )
     parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
     options, options.common = parser.parse_known_args(arguments)

@@ -52,7 +52,7 @@ def tables(options: argparse.Namespace) -> Iterator[str]:
 
         return search(name, run, options.out / "birds", start, climb=climb)
 
-    baseline = tune("`avg_pool`", "avg_pool", ["smoothing"], start=1e-2)
+    baseline = tune("`avg_pool`", "avg_pool", ["smoothing"], start=3e-3)
     results = [baseline, tune("`interventional`, factual logits", "interventional", [], start=3e-4)]
     for count, name in enumerate(STEPS.values(), start=1):
         parts = [*STEPS][:count]

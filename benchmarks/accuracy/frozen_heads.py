@@ -48,10 +48,16 @@ def tables(options: argparse.Namespace) -> Iterator[str]:
         "Half of the training labels hidden", hidden, baseline, target, f1="OF1 at logit 0"
     )
 
-    graphs = [study.tune(f'`graphs="{kind}"`', "add_gcn", graphs=kind) for kind in ADD_GCN_GRAPHS]
+    graphs = [
+        study.tune(f'`graphs="{kind}"`', "add_gcn", like=heads["add_gcn"], graphs=kind)
+        for kind in ADD_GCN_GRAPHS
+    ]
     yield map_table("ADD-GCN's graphs", [heads["add_gcn"], *graphs], baseline, target)
 
-    parts = [study.tune(f"`{part}=False`", "mladg", **{part: False}) for part in MLADG_PARTS]
+    parts = [
+        study.tune(f"`{part}=False`", "mladg", like=heads["mladg"], **{part: False})
+        for part in MLADG_PARTS
+    ]
     yield map_table("MLADG's parts", [heads["mladg"], *parts], baseline, target)
 
 
@@ -69,12 +75,15 @@ class Study:
             for name in ("train", "val", "test")
         }
 
-    def tune(self, name: str, head: str, *words: object, **head_options: Any) -> Result:
+    def tune(
+        self, name: str, head: str, *words: object, like: Result | None = None, **head_options: Any
+    ) -> Result:
         def train(lr: float, seed: int) -> Run:
             typed = ["--head", head, "--lr", lr, "--seed", seed, *words, *self.options.common]
             return self.train(settings(multilabel_parser(None), *typed), head_options)
 
-        return search(name, train, self.options.out / "frozen", start=3e-3, seeds=3)
+        start, climb = (like.lr, self.options.search_all) if like else (3e-3, True)
+        return search(name, train, self.options.out / "frozen", start, seeds=3, climb=climb)
 
     def train(self, args: argparse.Namespace, head_options: dict[str, Any]) -> Run:
         stages = slice(None) if args.head == "mladg" else slice(-1, None)
