@@ -1,6 +1,7 @@
 """Exchange of a training batch between ranks, without making a GPU wait for its host."""
 
 from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,6 +29,6 @@ def _concatenate(rows: Tensor, sizes: list[int]) -> Tensor:
 
 
 @cache
-def _host_group(world: "dist.ProcessGroup") -> "dist.ProcessGroup":
+def _host_group(world: "dist.ProcessGroup") -> Any:
     """A CPU twin of each default group, since sizes sent through NCCL would need reading back."""
     return dist.new_group(backend="gloo")

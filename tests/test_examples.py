@@ -118,7 +118,7 @@ def test_coco_orders_classes_by_id_and_skips_photos_without_labels(run):
 
 def test_fine_grained_learns_with_the_whole_recipe(run, tmp_path):
     words = ["--root", "pets", *TINY, "--epochs", 6, "--figure", tmp_path / "views.png"]
-    assert_learnt(run("fine_grained", *words))
+    assert "top-1 accuracy 100.0 on 12 images" in run("fine_grained", *words)
     assert Image.open(tmp_path / "views.png").width > 100
 
 
