@@ -53,10 +53,10 @@ def tables(options: argparse.Namespace) -> Iterator[str]:
         return search(name, run, options.out / "birds", start, climb=climb)
 
     baseline = tune("`avg_pool`", "avg_pool", ["smoothing"], start=3e-3)
-    results = [baseline, tune("`interventional`, factual logits", "interventional", [], start=3e-4)]
-    for count, name in enumerate(STEPS.values(), start=1):
-        parts = [*STEPS][:count]
-        results.append(tune(name, "interventional", parts, results[1].lr, options.search_all))
+    lr = tune(STEPS["effect"], "interventional", ["effect"], start=1e-3).lr
+    results = [baseline]
+    for count, name in enumerate(["`interventional`, factual logits", *STEPS.values()]):
+        results.append(tune(name, "interventional", [*STEPS][:count], lr, options.search_all))
     whole = results[-1]
     results.append(Result("+ test-time crop", whole.lr, [whole.runs[0]["cropped"]]))
     yield accuracy_table("The fine-grained recipe", results, baseline, test.targets)
