@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from mlcls._linear_head import CLASSIFIERS, class_maps, head_layers, to_nchw
+from mlcls._layout import to_nchw
+from mlcls._linear_head import CLASSIFIERS, class_maps, head_layers
 from mlcls._probing import probing
 
 _TRIAL_BATCH = 4
@@ -37,13 +38,6 @@ def forward_ends_in_head(model: Any, names: Sequence[str], image: Tensor, featur
         return _agree(model(image), expected, tolerance=torch.finfo(expected.dtype).eps ** 0.5)
 
     return _with_random_head(model, names, compare, lambda random, own: random.to(own))
-
-
-def tokens_are_shuffled(model: Any, image: Tensor) -> bool:
-    """Whether the final tokens are the last stage in another order, which no mean would show."""
-    tokens, stages = model.forward_intermediates(image, indices=1)
-    ours, theirs = to_nchw(model, tokens, stages[-1].shape[2:]).flatten(2), stages[-1].flatten(2)
-    return not ours.equal(theirs) and ours.sort().values.equal(theirs.sort().values)
 
 
 def maps_are_exact(

@@ -32,14 +32,6 @@ def head_layers(model: nn.Module, names: Sequence[str]) -> list[Any]:
     return [m for m in modules_named(model, names) if isinstance(m, (*_NORMS, *CLASSIFIERS))]
 
 
-def to_nchw(model: nn.Module, features: Tensor, grid: Sequence[int]) -> Tensor:
-    """A timm model's final features as (B, D, H, W). The grid matters only for tokens."""
-    if features.ndim == 3:  # class and register tokens come first
-        return features[:, -grid[0] * grid[1] :].mT.unflatten(2, grid)
-    channels_last = getattr(model, "output_fmt", "NCHW") == "NHWC"
-    return features.permute(0, 3, 1, 2) if channels_last else features
-
-
 def class_maps(
     features: Tensor,
     layers: Sequence[nn.Module],

@@ -13,6 +13,7 @@ from timm.models import get_model_input_config, resolve_model_input_args
 from torch import Tensor, nn
 
 from mlcls._checks import check_shape, check_sizes
+from mlcls._layout import is_shuffled, to_nchw
 from mlcls._probing import drop_unused, probing, sample_image, tracing
 
 
@@ -112,13 +113,7 @@ class Backbone(nn.Module):
         """The stages, with the final features in place of the last, which may stop short."""
         if not self._final_is_map:
             return stages
-        if final.ndim == 3:
-            height, width = stages[-1].shape[2:]
-            patches = final[:, -height * width :]  # class and register tokens come first
-            final = patches.unflatten(1, (height, width)).permute(0, 3, 1, 2)
-        elif getattr(self.model, "output_fmt", "NCHW") == "NHWC":
-            final = final.permute(0, 3, 1, 2)
-        return [*stages[:-1], final]
+        return [*stages[:-1], to_nchw(self.model, final, stages[-1].shape[2:])]
 
     def _fit_to_model(self) -> list[Tensor]:
         """Run one image to choose the stages, and drop the parameters that do not reach them."""
@@ -135,6 +130,11 @@ class Backbone(nn.Module):
             self._final_is_map = _covers_grid(final, stages[-1])
             if not self._final_is_map:  # the last stage stands in for it, with the final norm
                 final, stages = self.model.forward_intermediates(image, norm=True)
+            elif not image.is_meta and is_shuffled(self.model, final, stages):
+                raise ValueError(
+                    f"expected final tokens in image order, but this {type(self.model).__name__} "
+                    "shuffles them; for a Hiera, keep timm's q_pool"
+                )
             chosen = _choose_stages(stages, self.num_stages)
             maps = self._maps(final, [stages[index] for index in chosen])
         # Counted from the end, since some models number a stem that they leave out by default.

@@ -8,13 +8,9 @@ from timm.models import get_model_input_config
 from torch import Tensor, nn
 
 from mlcls._checks import check_shape
-from mlcls._head_probe import (
-    forward_ends_in_head,
-    maps_are_exact,
-    modules_of_head,
-    tokens_are_shuffled,
-)
-from mlcls._linear_head import CLASSIFIERS, class_maps, head_layers, modules_named, to_nchw
+from mlcls._head_probe import forward_ends_in_head, maps_are_exact, modules_of_head
+from mlcls._layout import is_shuffled, to_nchw
+from mlcls._linear_head import CLASSIFIERS, class_maps, head_layers, modules_named
 from mlcls._probing import probing, sample_image
 
 
@@ -122,7 +118,9 @@ class CAM(nn.Module):
         if not image.is_meta:  # where there are no values to compare
             if not forward_ends_in_head(model, self._head, image, features):
                 self._refuse("its forward differs from forward_head(forward_features(images))")
-            if self._has_tokens and tokens_are_shuffled(model, image):
+            if self._has_tokens and is_shuffled(
+                model, *model.forward_intermediates(image, indices=1)
+            ):
                 self._refuse("its final tokens are not in the order of their grid")
         self._exact_in_training = maps_are_exact(model, self._head, features, grid, training=True)
         self._probed = self._structure()

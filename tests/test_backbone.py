@@ -253,6 +253,7 @@ def test_compiles_and_exports_with_a_dynamic_batch():
         ("test_vit", {"img_size": 70}, "choose another img_size"),
         ("mvitv2_tiny", {"img_size": SIZE}, "choose another img_size"),
         ("test_vit", {"patch_drop_rate": 0.5}, "holes in the feature map"),
+        ("hiera_tiny_224", {"embed_dim": 8, "stages": (1, 1, 1, 1), "q_pool": 2}, "image order"),
     ],
 )
 def test_refuses_bad_options(name, options, message):
