@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from photos import Photos, Split
 from torch import Tensor, nn
+from torch.optim.swa_utils import update_bn
 from torch.utils.data import Dataset
 from torchvision.datasets import ImageFolder
 from training import DEVICE, RANK, autocast, batches, fit, new_parser, process_group, say
@@ -35,7 +36,7 @@ def fine_grained_parser() -> argparse.ArgumentParser:
     add("--center-weight", type=float, default=2.0, help="α")
     add("--freeze", nargs="*", default=[], help="backbone modules to leave as they are, by name")
     add("--figure", help="a file for a picture of attention, crops and erased views")
-    parser.set_defaults(batch_size=16, lr=1e-3, backbone_lr=5e-4)
+    parser.set_defaults(batch_size=16, lr=3e-4, backbone_lr=5e-4)
     return parser
 
 
@@ -111,7 +112,10 @@ def train_model(
     for name in args.freeze:
         model.backbone.model.get_submodule(name).requires_grad_(False)
     recipe = Recipe(model, args)
-    fit(model, recipe.step, Photos(train, model.backbone, augment=True), args)
+    photos = Photos(train, model.backbone, augment=True)
+    fit(model, recipe.step, photos, args)
+    if recipe.views:  # They skew BatchNorm's running statistics away from those of whole photos.
+        update_bn(batches(photos, args, "renewing BatchNorm", shuffle=True, drop_last=True), model)
     return model, recipe
 
 

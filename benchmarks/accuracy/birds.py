@@ -53,7 +53,7 @@ def tables(options: argparse.Namespace) -> Iterator[str]:
         return search(name, run, options.out / "birds", start, climb=climb)
 
     baseline = tune("`avg_pool`", "avg_pool", ["smoothing"], start=3e-3)
-    lr = tune(STEPS["effect"], "interventional", ["effect"], start=1e-3).lr
+    lr = tune(STEPS["effect"], "interventional", ["effect"], start=3e-4).lr
     results = [baseline]
     for count, name in enumerate(["`interventional`, factual logits", *STEPS.values()]):
         results.append(tune(name, "interventional", [*STEPS][:count], lr, options.search_all))

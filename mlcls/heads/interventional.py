@@ -1,5 +1,6 @@
 """Interventional attention: classify by what the learnt attention adds over a counterfactual."""
 
+import math
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -69,12 +70,14 @@ class InterventionalHead(nn.Module):
     ) -> None:
         super().__init__()
         check_sizes(num_classes=num_classes)
+        if not 0 < scale < math.inf:
+            raise ValueError(f"expected a finite scale above 0, got {scale}")
         self.num_classes = num_classes
         self.scale = scale
         self.attention = InterventionalAttention(in_channels, num_maps, intervention=intervention)
         self.pool = BilinearAttentionPool()
         self.dropout = nn.Dropout(dropout)
-        self.weight = small_weight(num_classes, num_maps * in_channels)
+        self.weight = small_weight(num_classes, num_maps * in_channels, input_scale=scale)
         self.bias = None if prior is None else prior_bias(prior, num_classes)
 
     def forward(self, features: Tensor) -> InterventionalOutput:

@@ -10,9 +10,9 @@ from mlcls._checks import check_shape
 Prior = float | Sequence[float] | Tensor
 
 
-def small_weight(*shape: int) -> nn.Parameter:
+def small_weight(*shape: int, input_scale: float = 1.0) -> nn.Parameter:
     """Weights small enough for the bias to decide the first predictions."""
-    return nn.Parameter(torch.empty(shape).normal_(std=0.01))
+    return nn.Parameter(torch.empty(shape).normal_(std=0.01 / input_scale))
 
 
 def prior_bias(prior: Prior, num_classes: int) -> nn.Parameter:

@@ -54,6 +54,8 @@ class InterventionalAttention(nn.Module):
         check_choice("intervention", intervention, get_args(Intervention))
         self.intervention = intervention
         self.conv = nn.Conv2d(channels, num_maps, 1, bias=False)
+        # The norm hides the weights' size, so small ones turn faster at the classifier's low rate.
+        nn.init.normal_(self.conv.weight, std=0.15 / channels**0.5)
         self.norm = nn.BatchNorm2d(num_maps, eps=1e-3)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
