@@ -27,12 +27,11 @@ def add_gcn(head: ADDGCNHead, features: Tensor) -> Tensor:
 def crop_and_erase(images: Tensor, maps: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
     """Both views, image by image, from one attention map (B, 1, h, w) each."""
     crops, erased, (height, width) = [], [], images.shape[2:]
+    pad_y, pad_x = round(0.1 * height), round(0.1 * width)
     for image, attention in zip(images, maps, strict=True):
         rows, columns = _marked(attention, image, threshold).nonzero(as_tuple=True)
-        top = max(int(rows.min()) - int(0.1 * height), 0)
-        bottom = min(int(rows.max()) + 1 + int(0.1 * height), height)
-        left = max(int(columns.min()) - int(0.1 * width), 0)
-        right = min(int(columns.max()) + 1 + int(0.1 * width), width)
+        top, bottom = max(int(rows.min()) - pad_y, 0), min(int(rows.max()) + 1 + pad_y, height)
+        left, right = max(int(columns.min()) - pad_x, 0), min(int(columns.max()) + 1 + pad_x, width)
         box = image[None, :, top:bottom, left:right]
         crops.append(F.interpolate(box, (height, width), mode="bilinear")[0])
         # In training each view draws a map of its own, so this one is enlarged again.

@@ -1,5 +1,6 @@
 """Time and peak memory of a piece of work, and Markdown tables of them."""
 
+import os
 import platform
 import statistics
 import time
@@ -10,6 +11,9 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+
+# The profiler would log two lines for every measurement.
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 Work = Callable[[], object]
 DEVICES = [torch.device(name) for name in ["cpu"] + ["cuda"] * torch.cuda.is_available()]

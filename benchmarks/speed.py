@@ -9,9 +9,9 @@ from functools import partial
 
 import numpy as np
 import timm
-import timm.layers
 import timm.loss
 import torch
+from timm.layers.cbam import CbamModule
 from torch import Tensor
 
 import mlcls
@@ -68,11 +68,9 @@ def mean_ap(args: argparse.Namespace) -> Iterator[Race]:
 
 
 def cam(args: argparse.Namespace) -> Iterator[Race]:
-    model, images = (
-        timm.create_model("resnet18", num_classes=20).eval(),
-        torch.randn(4, 3, 224, 224),
-    )
-    work, ours = "CAM, 20 classes, ResNet-18, 4×3×224×224", mlcls.CAM(model)
+    model = timm.create_model("resnet18", num_classes=20).eval()
+    images = torch.randn(2, 3, 224, 224)
+    work, ours = "CAM, 20 classes, ResNet-18, 2×3×224×224", mlcls.CAM(model)
     logits = torch.no_grad()(lambda: ours(images).logits)
     yield Race(work, "a plain forward", logits, torch.no_grad()(lambda: model(images)))
 
@@ -113,7 +111,7 @@ def _unit_range(maps: Tensor) -> Tensor:
 
 def fused_attention(args: argparse.Namespace) -> Iterator[Race]:
     features = torch.randn(8, 256, 56, 56).relu()
-    layers = mlcls.layers.FusedAttention(256), timm.layers.CbamModule(256)
+    layers = mlcls.layers.FusedAttention(256), CbamModule(256)
     works = (forward_backward(partial(layer, features), features, layer) for layer in layers)
     yield Race("FusedAttention, 8×256×56×56", "timm's CBAM", *works, tolerance=None)
 
