@@ -50,7 +50,7 @@ def search(
     seeds: int = 1,
     climb: bool = True,
 ) -> Result:
-    """Walk along `RATES` until one beats both neighbours on validation, then run more seeds."""
+    """Walk along `RATES` until no neighbour does better on validation, then run more seeds."""
 
     def run(lr: float, seed: int) -> Run:
         def quietly() -> Run:
@@ -63,11 +63,11 @@ def search(
         words = re.findall(r"[a-z0-9.]+", name.lower())
         return kept(folder / f"{'-'.join(words)}-{lr:g}-{seed}.pt", quietly)
 
-    tried = {start}
-    while True:
-        best = max(sorted(tried), key=lambda lr: run(lr, 0)["validation"])
+    best = start
+    while climb:
         position = RATES.index(best)
-        neighbours = set(RATES[max(position - 1, 0) : position + 2])
-        if not climb or neighbours <= tried:
-            return Result(name, best, [run(best, seed) for seed in range(seeds)])
-        tried |= neighbours
+        # The present rate comes first, so that it wins a tie.
+        candidates = [best, *RATES[max(position - 1, 0) : position + 2]]
+        winner = max(candidates, key=lambda lr: run(lr, 0)["validation"])
+        best, climb = winner, winner != best
+    return Result(name, best, [run(best, seed) for seed in range(seeds)])
