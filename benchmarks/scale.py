@@ -56,7 +56,7 @@ def main() -> None:
         for name in mlcls.list_heads():
             costs = (head_cost(name, classes, side, device) for classes, side in SIZES)
             print(table_row([f"`{name}`", *costs]), flush=True)
-        print("\n" + table_head("Scores", "All updates", "Bytes kept per score", "compute()"))
+        print("\n" + table_head("Scores", "All updates", "Peak bytes per score", "compute()"))
         for rows in (40_000, 400_000):
             print(table_row(evaluation_costs(rows, device)), flush=True)
 
