@@ -13,7 +13,7 @@ test: $(VENV)/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/mkdocs build --strict --quiet
+	$(BIN)/mkdocs build --strict
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 # For a machine that has torch already: nothing is installed, and mlcls runs from this tree.

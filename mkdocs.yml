@@ -17,6 +17,8 @@ plugins:
       handlers:
         python:
           options:
+            docstring_options:
+              returns_multiple_items: false
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -27,7 +27,7 @@ def insert_fused_attention(model: Model, *, gate: Gate = "2sigmoid") -> Model:
     Returns:
         The same model.
 
-    Example:
+    Examples:
         >>> import timm, torch
         >>> from mlcls import insert_fused_attention
         >>> model, images = timm.create_model("resnet18").eval(), torch.rand(1, 3, 64, 64)

@@ -44,7 +44,7 @@ class Backbone(nn.Module):
     Shape:
         `(B, C, H, W)` to `(B, D, H′, W′)`, or to a list of such maps from shallow to deep.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls import Backbone
         >>> backbone = Backbone("vit_tiny_patch16_224", img_size=(64, 96))

@@ -46,7 +46,7 @@ class CAM(nn.Module):
         RuntimeError: When called while dropout in the head is active, since no map then gives the
             logits.
 
-    Example:
+    Examples:
         >>> import timm, torch
         >>> from mlcls.cam import CAM
         >>> model = timm.create_model("convnext_atto", num_classes=20).eval()

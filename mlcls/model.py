@@ -26,7 +26,7 @@ class Classifier(nn.Module):
         head: A module from those features to logits, or to a tuple that starts with them.
         class_names: One name for each logit. They are saved with the model.
 
-    Example:
+    Examples:
         >>> import torch, torchvision
         >>> from mlcls import Classifier, create_head
         >>> trunk = torchvision.models.mobilenet_v3_small().features
@@ -137,7 +137,7 @@ class Classifier(nn.Module):
             local_files_only: For a Hub id, use only what has been downloaded before.
             **head_kwargs: Options to replace the saved ones, such as a new `graph`.
 
-        Example:
+        Examples:
             >>> from tempfile import TemporaryDirectory
             >>> from mlcls import Classifier, create_model
             >>> model = create_model("test_resnet", num_classes=2, class_names=["cat", "dog"])
@@ -194,7 +194,7 @@ def create_model(
     Returns:
         A model in training mode, from `(B, C, H, W)` images to the head's output.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls import create_model
         >>> model = create_model("resnet18", "max_pool", num_classes=20)

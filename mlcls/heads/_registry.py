@@ -34,7 +34,7 @@ HEADS: dict[str, type[nn.Module]] = {
 def list_heads() -> list[str]:
     """The names that `create_head` and `create_model` accept.
 
-    Example:
+    Examples:
         >>> list_heads()[:3]
         ['avg_pool', 'max_pool', 'add_gcn']
     """
@@ -52,7 +52,7 @@ def create_head(
         num_classes: K.
         **kwargs: The options of that head's class in `mlcls.heads`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> create_head("add_gcn", 64, 5, width=32)(torch.randn(2, 64, 7, 7)).logits.shape
         torch.Size([2, 5])

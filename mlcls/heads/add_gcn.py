@@ -59,7 +59,7 @@ class ADDGCNHead(nn.Module):
     Shapes:
         features (B, D, H, W) → `ADDGCNOutput`
 
-    Example:
+    Examples:
         >>> import torch
         >>> ADDGCNHead(64, 5)(torch.randn(2, 64, 7, 7)).adjacency.shape
         torch.Size([2, 5, 5])

@@ -50,7 +50,7 @@ class CADMHead(nn.Module):
     Shapes:
         features (B, D, H, W) → `CADMOutput`
 
-    Example:
+    Examples:
         >>> import torch
         >>> CADMHead(64, 5)(torch.randn(2, 64, 7, 9)).label_vectors.shape
         torch.Size([2, 5, 128])

@@ -54,7 +54,7 @@ class CSRAHead(nn.Module):
     Shapes:
         features (B, D, H, W) → `CSRAOutput`
 
-    Example:
+    Examples:
         >>> import torch
         >>> CSRAHead(64, 5, num_heads=2)(torch.randn(2, 64, 7, 7)).logits.shape
         torch.Size([2, 5])

@@ -51,7 +51,7 @@ class InterventionalHead(nn.Module):
     Shapes:
         features (B, D, H, W) → `InterventionalOutput`
 
-    Example:
+    Examples:
         >>> import torch
         >>> InterventionalHead(64, 5, num_maps=8)(torch.randn(2, 64, 7, 7)).parts.shape
         torch.Size([2, 512])

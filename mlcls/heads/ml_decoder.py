@@ -52,7 +52,7 @@ class MLDecoderHead(nn.Module):
     Shapes:
         features (B, D, H, W), optional label_vectors (K′, E) → `MLDecoderOutput`
 
-    Example:
+    Examples:
         >>> import torch
         >>> head = MLDecoderHead(64, 5, label_vectors=torch.randn(5, 300))
         >>> head(torch.randn(2, 64, 7, 7), label_vectors=torch.randn(3, 300)).logits.shape

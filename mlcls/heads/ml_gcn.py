@@ -48,7 +48,7 @@ class MLGCNHead(nn.Module):
     Shapes:
         features (B, D, H, W) → `MLGCNOutput`
 
-    Example:
+    Examples:
         >>> import torch
         >>> head = MLGCNHead(64, 5, graph=torch.rand(5, 5), label_vectors=torch.randn(5, 300))
         >>> head(torch.randn(2, 64, 7, 7)).logits.shape

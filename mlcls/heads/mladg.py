@@ -60,7 +60,7 @@ class MLADGHead(nn.Module):
     Shapes:
         stages [(B, D_l, H_l, W_l), ...] or features (B, D, H, W) → `MLADGOutput`
 
-    Example:
+    Examples:
         >>> import torch
         >>> stages = [torch.randn(2, 32, 14, 14), torch.randn(2, 64, 7, 7)]
         >>> MLADGHead([32, 64], 5, graph=torch.rand(5, 5))(stages).maps.shape

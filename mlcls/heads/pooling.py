@@ -62,7 +62,7 @@ class AvgPoolHead(_PoolingHead):
     Shapes:
         features (B, D, H, W) → `PoolingOutput`
 
-    Example:
+    Examples:
         >>> import torch
         >>> AvgPoolHead(64, 5)(torch.randn(2, 64, 7, 7)).logits.shape
         torch.Size([2, 5])
@@ -79,7 +79,7 @@ class MaxPoolHead(_PoolingHead):
 
     It has the arguments and shapes of `AvgPoolHead`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> MaxPoolHead(64, 5)(torch.randn(2, 64, 7, 7)).maps.shape
         torch.Size([2, 5, 7, 7])

@@ -46,7 +46,7 @@ class Query2LabelHead(nn.Module):
     Shapes:
         features (B, D, H, W) → `Query2LabelOutput`
 
-    Example:
+    Examples:
         >>> import torch
         >>> Query2LabelHead(64, 5).attention_maps(torch.randn(2, 64, 7, 9)).shape
         torch.Size([2, 5, 7, 9])

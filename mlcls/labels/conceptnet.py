@@ -57,7 +57,7 @@ def conceptnet_graph(
     Warns:
         UserWarning: With the labels that no assertion holds. They get no edges.
 
-    Example:
+    Examples:
         >>> from mlcls.labels import conceptnet_graph
         >>> pairs = [("cat", "sofa"), ("cat", "pet"), ("TV", "sofa")]
         >>> conceptnet_graph(pairs, ["cat", "sofa", "tvmonitor"], aliases={"tvmonitor": "tv"})

@@ -33,7 +33,7 @@ def cooccurrence_graph(targets: Tensor | np.ndarray, *, ignore_index: int | None
     Returns:
         A (K, K) graph on the device of `targets`: float64 if they are, else float32.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.labels import cooccurrence_graph
         >>> cooccurrence_graph(torch.tensor([[1, 1, 0], [1, 0, 0], [1, 0, 0]]))

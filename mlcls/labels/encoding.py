@@ -23,7 +23,7 @@ def multi_hot(label_lists: Iterable[Iterable[str | int]], names: Iterable[str]) 
     Returns:
         Float32 targets of shape (N, K).
 
-    Example:
+    Examples:
         >>> from mlcls.labels import multi_hot
         >>> multi_hot([["cat", "sofa"], [1], []], ["cat", "dog", "sofa"])
         tensor([[1., 0., 1.],
@@ -93,7 +93,7 @@ def from_signed(signed: Tensor | np.ndarray, *, ignore_index: int = -1) -> Tenso
     Returns:
         New floating-point targets of the same shape.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.labels import from_signed
         >>> from_signed(torch.tensor([[1, -1, 0]]))

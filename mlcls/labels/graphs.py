@@ -28,7 +28,7 @@ def threshold_graph(graph: Tensor, threshold: float) -> Tensor:
         threshold: The least weight that stays. A weight of zero is never an edge, so a
             threshold of 0 keeps just the edges that exist.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.labels import threshold_graph
         >>> threshold_graph(torch.tensor([[1.0, 0.4], [0.3, 1.0]]), 0.4)
@@ -60,7 +60,7 @@ def reweight_graph(graph: Tensor, *, neighbor_weight: float = 0.25) -> Tensor:
         neighbor_weight: What a label receives from all its neighbours together. The default
             is the value in the authors' code.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.labels import reweight_graph
         >>> reweight_graph(torch.tensor([[0, 1, 1], [1, 0, 0], [0, 0, 0]]))
@@ -91,7 +91,7 @@ def normalize_graph(graph: Tensor, *, mode: Literal["row", "symmetric"] = "row")
         graph: Non-negative weights of shape (K, K).
         mode: `"row"` or `"symmetric"`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.labels import normalize_graph
         >>> normalize_graph(torch.tensor([[1, 3], [0, 0]]))
@@ -122,7 +122,7 @@ def fuse_graphs(first: Tensor, second: Tensor, weight: float = 0.5) -> Tensor:
         second: The same, with the labels in the same order.
         weight: λ, in [0, 1].
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.labels import fuse_graphs
         >>> seen = torch.tensor([[0, 0.9], [0.3, 0]])

@@ -46,7 +46,7 @@ def word_vectors(
         ValueError: With all the words that the file lacks; or for a malformed, truncated or
             over-long line, with its file and number.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> from tempfile import TemporaryDirectory
         >>> from mlcls.labels import word_vectors

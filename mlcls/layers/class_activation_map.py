@@ -23,7 +23,7 @@ class ClassActivationMap(nn.Module):
     Shapes:
         features (B, D, H, W) → maps (B, K, H, W)
 
-    Example:
+    Examples:
         >>> import torch
         >>> ClassActivationMap(64, 5)(torch.randn(2, 64, 7, 9)).shape
         torch.Size([2, 5, 7, 9])

@@ -26,7 +26,7 @@ class ClassAttention(nn.Module):
     Shapes:
         features (B, C, H, W) → nodes (B, K, C), maps (B, K, H, W), which are S
 
-    Example:
+    Examples:
         >>> import torch
         >>> nodes, maps = ClassAttention(32, 5)(torch.randn(2, 32, 7, 7))
         >>> nodes.shape
@@ -65,7 +65,7 @@ class LabelGuidedAttention(nn.Module):
     Shapes:
         features (B, C, H, W), label_vectors (K, E) → nodes (B, K, C), attention (B, K, H, W)
 
-    Example:
+    Examples:
         >>> import torch
         >>> layer = LabelGuidedAttention(32, 300)
         >>> nodes, attention = layer(torch.randn(2, 32, 7, 7), torch.randn(5, 300))

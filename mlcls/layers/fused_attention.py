@@ -37,7 +37,7 @@ class FusedAttention(nn.Module):
     Shape:
         `(B, D, H, W)` to the same.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.layers import FusedAttention
         >>> features = torch.rand(2, 64, 7, 7)

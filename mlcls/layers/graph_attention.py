@@ -36,7 +36,7 @@ class GraphAttention(nn.Module):
         nodes (B, K, C), graph (K, K), (B, K, K) or None for all pairs
         → nodes (B, K, out_channels), attention (B, num_heads, K, K)
 
-    Example:
+    Examples:
         >>> import torch
         >>> chain = torch.tensor([[1.0, 1, 0], [1, 1, 1], [0, 1, 1]])
         >>> nodes, attention = GraphAttention(16, num_heads=4)(torch.randn(2, 3, 16), chain)

@@ -24,7 +24,7 @@ class StaticGraphConv(nn.Module):
     Shapes:
         nodes (B, K, C) → update (B, K, C)
 
-    Example:
+    Examples:
         >>> import torch
         >>> nodes = torch.randn(2, 5, 32)
         >>> (nodes + StaticGraphConv(32, 5)(nodes)).shape
@@ -65,7 +65,7 @@ class DynamicGraphConv(nn.Module):
     Shapes:
         nodes (B, K, C) → update (B, K, C), adjacency (B, K, K)
 
-    Example:
+    Examples:
         >>> import torch
         >>> update, adjacency = DynamicGraphConv(32, 5)(torch.randn(2, 5, 32))
         >>> adjacency.shape

@@ -38,7 +38,7 @@ class InterventionalAttention(nn.Module):
     Shapes:
         features (B, D, H, W) → attention (B, M, H, W), counterfactual (B, M, H, W)
 
-    Example:
+    Examples:
         >>> import torch
         >>> layer = InterventionalAttention(64, 8).eval()
         >>> attention, counterfactual = layer(torch.randn(2, 64, 7, 7))
@@ -96,7 +96,7 @@ class BilinearAttentionPool(nn.Module):
     Shapes:
         features (B, D, H, W), attention (B, M, H, W) → parts (B, M·D)
 
-    Example:
+    Examples:
         >>> import torch
         >>> parts = BilinearAttentionPool()(torch.randn(2, 64, 7, 7), torch.rand(2, 8, 7, 7))
         >>> parts.shape

@@ -29,7 +29,7 @@ class MultiLevelAttention(nn.Module):
     Shapes:
         stages [(B, D_l, H_l, W_l), ...] → features (B, C, H, W) on the last stage's grid
 
-    Example:
+    Examples:
         >>> import torch
         >>> stages = [torch.randn(2, 16, 8, 8), torch.randn(2, 32, 4, 4)]
         >>> MultiLevelAttention([16, 32], 24)(stages).shape

@@ -24,7 +24,7 @@ class SemanticAttention(nn.Module):
     Shapes:
         features (B, D, H, W), maps (B, K, H, W) → nodes (B, K, C)
 
-    Example:
+    Examples:
         >>> import torch
         >>> SemanticAttention(64, 32)(torch.randn(2, 64, 7, 7), torch.randn(2, 5, 7, 7)).shape
         torch.Size([2, 5, 32])

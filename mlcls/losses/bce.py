@@ -26,7 +26,7 @@ class BCELoss(PerLabelLoss):
     Shapes:
         logits (B, K), target (B, K) → a scalar, or (B, K) with `"none"`
 
-    Example:
+    Examples:
         >>> import torch
         >>> BCELoss(ignore_index=-1)(torch.zeros(1, 3), torch.tensor([[1, 0, -1]]))
         tensor(1.3863)
@@ -75,7 +75,7 @@ class WeightedBCELoss(PerLabelLoss):
     Shapes:
         logits (B, K), target (B, K) → a scalar, or (B, K) with `"none"`
 
-    Example:
+    Examples:
         >>> import torch
         >>> WeightedBCELoss([0.0, 1.0])(torch.zeros(1, 2), torch.tensor([[0, 1]]))
         tensor(1.3863)

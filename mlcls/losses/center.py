@@ -36,7 +36,7 @@ class CenterLoss(nn.Module):
     Shapes:
         parts (B, F), target (B,) class indices → a scalar, or (B,) with `"none"`
 
-    Example:
+    Examples:
         >>> import torch
         >>> criterion = CenterLoss(num_classes=3, num_features=2)
         >>> criterion(torch.tensor([[1.0, 0.0]]), torch.tensor([2]))

@@ -30,7 +30,7 @@ class AttentionConsistencyLoss(TargetLoss):
             images (`"batchmean"`), or `"none"` for `(B, K)`. Each map is averaged over its cells.
         ignore_index: The target that marks an unknown label, which does not count as positive.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.losses import AttentionConsistencyLoss
         >>> from mlcls.transforms import HorizontalFlip

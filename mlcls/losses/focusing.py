@@ -27,7 +27,7 @@ class AsymmetricLoss(PerLabelLoss):
     Shapes:
         logits (B, K), target (B, K) → a scalar, or (B, K) with `"none"`
 
-    Example:
+    Examples:
         >>> import torch
         >>> AsymmetricLoss()(torch.tensor([[0.0, -4.0]]), torch.tensor([[1, 0]]))
         tensor(0.6931)
@@ -78,7 +78,7 @@ class FocalLoss(AsymmetricLoss):
     Shapes:
         logits (B, K), target (B, K) → a scalar, or (B, K) with `"none"`
 
-    Example:
+    Examples:
         >>> import torch
         >>> FocalLoss()(torch.zeros(1, 1), torch.ones(1, 1))
         tensor(0.1733)
@@ -116,7 +116,7 @@ class HillLoss(PerLabelLoss):
     Shapes:
         logits (B, K), target (B, K) → a scalar, or (B, K) with `"none"`
 
-    Example:
+    Examples:
         >>> import torch
         >>> HillLoss()(torch.zeros(1, 1), torch.zeros(1, 1))
         tensor(0.2500)

@@ -28,7 +28,7 @@ class LabelCorrelationLoss(TargetLoss):
     Shapes:
         label_vectors (B, K, E), target (B, K) → a scalar, or (B, K) with `"none"`
 
-    Example:
+    Examples:
         >>> import torch
         >>> vectors = torch.tensor([[[1.0, 0], [0, 1], [0.5, 0.5]]])
         >>> LabelCorrelationLoss()(vectors, torch.tensor([[1, 1, 0]]))

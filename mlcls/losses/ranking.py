@@ -24,7 +24,7 @@ class ZLPRLoss(TargetLoss):
     Shapes:
         logits (B, K), target (B, K) → a scalar, or (B,) with `"none"`
 
-    Example:
+    Examples:
         >>> import torch
         >>> ZLPRLoss()(torch.zeros(1, 3), torch.tensor([[1, 0, 0]]))
         tensor(1.7918)
@@ -62,7 +62,7 @@ class TwoWayLoss(TargetLoss):
     Shapes:
         logits (B, K), target (B, K) → a scalar
 
-    Example:
+    Examples:
         >>> import torch
         >>> TwoWayLoss()(torch.zeros(2, 2), torch.eye(2))
         tensor(1.3863)

@@ -51,7 +51,7 @@ class MultiLabelMetrics:
         threshold_top_k: Whether those k must be above the threshold too.
         variant: The form of AP, as in `average_precision`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> metrics = MultiLabelMetrics(2)
         >>> metrics.update(torch.tensor([[2.0, -1.0]]), torch.tensor([[1, 0]]))

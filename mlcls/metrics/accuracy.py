@@ -21,7 +21,7 @@ def top_k_accuracy(
         k: The number of guesses.
         ignore_index: The target value that marks an image to leave out.
 
-    Example:
+    Examples:
         >>> import torch
         >>> logits, target = torch.tensor([[3.0, 2, 1], [3, 2, 1]]), torch.tensor([0, 1])
         >>> top_k_accuracy(logits, target), top_k_accuracy(logits, target, k=2)

@@ -49,7 +49,7 @@ def paired_bootstrap(
         confidence: The share of the resampled differences that the interval holds.
         seed: Fixes the draws. The global random state is neither used nor changed.
 
-    Example:
+    Examples:
         >>> import torch
         >>> target = torch.rand(500, 4) < 0.3
         >>> noise = torch.randn(500, 4)

@@ -34,7 +34,7 @@ def attention_inconsistency(
         `(B, K)`, without gradient. Concatenate the batches and take the mean, of everything or
         of the positive labels.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.metrics import attention_inconsistency
         >>> from mlcls.transforms import HorizontalFlip

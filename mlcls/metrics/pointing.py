@@ -37,7 +37,7 @@ def pointing_game(
         (B, K) hits in [0, 1], float64 on the CPU, and NaN where the image has no box of the class.
         Concatenate those of all batches; `hits.nanmean(0).nanmean()` is the mean over classes.
 
-    Example:
+    Examples:
         >>> import torch
         >>> maps = torch.zeros(1, 3, 2, 4)
         >>> maps[0, :, 0, 3] = 1  # every class points at x = 175, y = 25

@@ -34,7 +34,7 @@ def average_precision(
     Returns:
         (K,) in [0, 1], float64 on the CPU. NaN for a class without positives.
 
-    Example:
+    Examples:
         >>> import torch
         >>> scores = torch.tensor([[6.0], [5.0], [4.0], [3.0], [2.0], [1.0]])
         >>> target = torch.tensor([[1], [0], [0], [1], [1], [0]])
@@ -54,7 +54,7 @@ def mean_average_precision(
 
     It takes the same arguments, and is NaN only if there is no positive at all.
 
-    Example:
+    Examples:
         >>> import torch
         >>> scores = torch.tensor([[2.0, 1.0, 0.0], [1.0, 2.0, 0.0]])
         >>> mean_average_precision(scores, torch.tensor([[1, 1, 0], [0, 0, 0]]))

@@ -21,7 +21,7 @@ class Report(dict[str, float]):
         per_class: `"AP"`, `"precision"`, `"recall"`, `"F1"` and `"positives"`, each of shape (K,).
         num_images: The number of images that were counted.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.metrics import multilabel_metrics
         >>> logits = torch.tensor([[2.0, 1.0], [-1.0, 3.0]])

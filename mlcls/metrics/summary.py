@@ -48,7 +48,7 @@ def multilabel_metrics(
     Returns:
         A dict of floats in [0, 1] that prints as a table.
 
-    Example:
+    Examples:
         >>> import torch
         >>> logits, target = torch.tensor([[3.0, -1, -2, -3]]), torch.tensor([[1, 0, 0, 0]])
         >>> multilabel_metrics(logits, target)["OP_top3"]

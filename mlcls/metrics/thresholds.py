@@ -48,7 +48,7 @@ def tune_thresholds(
         (K,) on the CPU, **in the units of the scores**, ready to be passed as `threshold`. Where
         F1 cannot be tuned, for want of positives, it stands for a probability of one half.
 
-    Example:
+    Examples:
         >>> import torch
         >>> logits, target = torch.tensor([[22.0], [20.0], [18.0]]), torch.tensor([[1], [1], [0]])
         >>> tune_thresholds(logits, target)
@@ -97,7 +97,7 @@ def predict_labels(
         top_k: Consider only each image's k highest scores.
         from_logits: `False` declares that scores and thresholds are probabilities.
 
-    Example:
+    Examples:
         >>> import torch
         >>> logits = torch.tensor([[1.0, -2.0, 3.0], [-1.0, -1.0, -1.0]])
         >>> predict_labels(logits, ["cat", "dog", "sofa"])

@@ -31,7 +31,7 @@ def label_graph(graph: Tensor, names: Sequence[str] | None = None) -> Figure:
         graph: `(K, K)`, with at most 256 labels.
         names: The K class names.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls import plot
         >>> figure = plot.label_graph(torch.eye(2), ["cat", "dog"])
@@ -74,7 +74,7 @@ def average_precision(ap: Tensor, names: Sequence[str] | None = None) -> Figure:
             NaN marks a class without positives, which comes last and is left out of the mean.
         names: The K class names.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls import plot
         >>> plot.average_precision(torch.tensor([0.5, 0.9]), ["cat", "dog"]).get_suptitle()

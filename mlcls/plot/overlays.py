@@ -59,7 +59,7 @@ def heatmaps(
         mean: The mean that the images were normalised with, such as `model.backbone.mean`.
         std: Their deviation. Without the two, an image that leaves [0, 1] is squeezed into it.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls import plot
         >>> images, maps = torch.rand(2, 3, 64, 64), torch.randn(2, 3, 4, 4)
@@ -108,7 +108,7 @@ def consistency(
         mean: As in `heatmaps`.
         std: As in `heatmaps`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls import plot
         >>> from mlcls.transforms import HorizontalFlip
@@ -156,7 +156,7 @@ def attention_views(
         mean: As in `heatmaps`.
         std: As in `heatmaps`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls import plot
         >>> figure = plot.attention_views(torch.rand(1, 3, 64, 64), torch.rand(1, 8, 4, 4), part=5)

@@ -24,7 +24,7 @@ class RandomAffine:
         translate: Shifts are uniform in ±`translate`, as fractions of each side.
         scale: The range of the zoom, or one value. Above 1 enlarges. The frame keeps its size.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.transforms import RandomAffine
         >>> images = torch.rand(2, 3, 64, 96)

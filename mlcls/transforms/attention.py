@@ -61,7 +61,7 @@ def attention_crop(
     Returns:
         The crops, `(B, C, H, W)`, without gradient.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.transforms import attention_crop
         >>> images, attention = torch.rand(1, 3, 40, 40), torch.zeros(1, 1, 4, 4)
@@ -98,7 +98,7 @@ def mean_attention_crop(
     Returns:
         The crops, `(B, C, H, W)`, without gradient.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.transforms import mean_attention_crop
         >>> mean_attention_crop(torch.rand(2, 3, 64, 96), torch.rand(2, 32, 4, 6)).shape
@@ -150,7 +150,7 @@ def attention_erase(
     Returns:
         The erased images, `(B, C, H, W)`, without gradient.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.transforms import attention_erase
         >>> attention_erase(torch.ones(1, 1, 1, 4), torch.tensor([[[[0.0, 9.0, 1.0, 0.0]]]]))

@@ -19,7 +19,7 @@ class ViewTransform(nn.Module):
     deterministic, measure lengths as fractions of the sides, and fill with zeros whatever comes
     from outside the frame. The mask and the comparison of maps follow from that.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.transforms import ViewTransform
         >>> class Transpose(ViewTransform):
@@ -78,7 +78,7 @@ class Compose(ViewTransform):
     Args:
         transforms: The transforms, first to last.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.transforms import Compose, HorizontalFlip, Scale
         >>> Compose([HorizontalFlip(), Scale(192 / 224)])(torch.rand(2, 3, 224, 224)).shape

@@ -13,7 +13,7 @@ from mlcls.transforms.base import ViewTransform
 class HorizontalFlip(ViewTransform):
     """Swap left and right, exactly.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.transforms import HorizontalFlip
         >>> HorizontalFlip()(torch.tensor([[[[1, 2, 3]]]]))
@@ -27,7 +27,7 @@ class HorizontalFlip(ViewTransform):
 class VerticalFlip(ViewTransform):
     """Swap top and bottom, exactly.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.transforms import VerticalFlip
         >>> VerticalFlip()(torch.tensor([[[[1, 2], [3, 4]]]])).tolist()
@@ -44,7 +44,7 @@ class Rotate90(ViewTransform):
     Args:
         k: The number of counter-clockwise turns. A negative number turns clockwise.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.transforms import Rotate90
         >>> Rotate90()(torch.tensor([[[[1, 2], [3, 4]]]])).tolist()
@@ -78,7 +78,7 @@ class Scale(ViewTransform):
             to whole pixels. Keep them multiples of the backbone's stride, so that the cells of
             both views tile their images.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.transforms import Scale
         >>> Scale(192 / 224)(torch.rand(2, 3, 224, 448)).shape
@@ -117,7 +117,7 @@ class Translate(ViewTransform):
         right: The shift as a fraction of the width. A negative one moves left.
         down: The shift as a fraction of the height. A negative one moves up.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from mlcls.transforms import Translate
         >>> shift, maps = Translate(right=1 / 4), torch.tensor([[[[1.0, 2.0, 3.0, 4.0]]]])
