@@ -3,13 +3,16 @@
 from collections.abc import Collection
 from difflib import get_close_matches
 
+import numpy as np
 from torch import Tensor
 
 
 def check_shape(name: str, tensor: Tensor, *shape: int | str, hint: str = "") -> None:
     """Require a tensor of this shape, in which a string stands for an axis of any size."""
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"expected {name} to be a tensor, got {type(tensor).__name__}")
+        raise TypeError(
+            f"expected {name} to be a tensor, got {type(tensor).__name__}{_to_tensor_hint(tensor)}"
+        )
     if tensor.ndim != len(shape) or any(
         not isinstance(wanted, str) and wanted != size
         for wanted, size in zip(shape, tensor.shape, strict=True)
@@ -19,6 +22,12 @@ def check_shape(name: str, tensor: Tensor, *shape: int | str, hint: str = "") ->
             f"expected {name} of shape ({expected}), got {tuple(tensor.shape)}"
             + (f"; {hint}" if hint else "")
         )
+
+
+def _to_tensor_hint(value: object) -> str:
+    if fields := getattr(value, "_fields", None):
+        return f"; pass one of its fields: {', '.join(fields)}"
+    return "; convert it with torch.from_numpy" if isinstance(value, np.ndarray) else ""
 
 
 def check_features(features: Tensor, channels: int) -> None:
@@ -38,10 +47,11 @@ def check_features(features: Tensor, channels: int) -> None:
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     """Require one of the named choices, and suggest the nearest."""
     if value not in choices:
-        nearest = get_close_matches(str(value), choices, n=1)
+        spellings = {choice.lower(): choice for choice in choices}
+        nearest = get_close_matches(str(value).lower(), spellings, n=1)
         raise ValueError(
             f"expected {name} to be one of {', '.join(map(repr, choices))}, got {value!r}"
-            + (f"; did you mean {nearest[0]!r}?" if nearest else "")
+            + (f"; did you mean {spellings[nearest[0]]!r}?" if nearest else "")
         )
 
 

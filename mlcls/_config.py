@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import timm
-from timm.data import resolve_model_data_config
 from timm.models import get_model_args
 from torch import Tensor, nn
 
@@ -33,7 +32,6 @@ def describe(model: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if recipe is None:
         raise ValueError("its head was not built by create_model, so its options are unknown")
     tensors: dict[str, Tensor] = {}
-    resizing = resolve_model_data_config(backbone.model)
     attention = inserted_attention(backbone)
     config = {
         "backbone": {
@@ -51,7 +49,7 @@ def describe(model: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
             "input_size": list(backbone.input_size),
             "mean": [float(value) for value in backbone.mean],
             "std": [float(value) for value in backbone.std],
-            **{key: resizing[key] for key in _RESIZING},
+            **{key: backbone.resizing[key] for key in _RESIZING},
         },
     }
     return config, tensors
@@ -65,11 +63,11 @@ def build(config: dict[str, Any], tensors: dict[str, Tensor]) -> tuple[Backbone,
         raise ValueError(f"expected an architecture of timm {timm.__version__}, got {name!r}")
     if refused := [key for key in options if key.startswith(_LOADER_PREFIXES)]:
         raise ValueError(f"expected only options of the architecture, got {', '.join(refused)}")
-    mean, std = tuple(preprocessing["mean"]), tuple(preprocessing["std"])
-    overlay = {"mean": mean, "std": std} | {key: preprocessing[key] for key in _RESIZING}
+    overlay = {"mean": tuple(preprocessing["mean"]), "std": tuple(preprocessing["std"])}
     model = timm.create_model(name, num_classes=0, pretrained_cfg_overlay=overlay, **options)
     size = preprocessing["input_size"][1:]
     backbone = Backbone(model, img_size=size, num_stages=spec["num_stages"])
+    backbone.resizing = {key: preprocessing[key] for key in _RESIZING}
     if spec["fused_attention"] is not None:
         insert_fused_attention(backbone, **spec["fused_attention"])
     spec = config["head"]

@@ -73,8 +73,8 @@ def _without_old_classes(options: dict[str, Any], changes: dict[str, Any]) -> di
     ]
     if stale:
         warnings.warn(
-            f"left out the saved {', '.join(stale)} of the old classes; give from_pretrained "
-            "new values, or None",
+            f"left out the saved {', '.join(stale)} of the old classes, so the head now uses its "
+            "defaults; give from_pretrained new values, or None if that is meant",
             stacklevel=5,
         )
     return {key: value for key, value in options.items() if key not in stale} | changes

@@ -3,7 +3,7 @@
 TARGET_RULE = (
     "expected targets in [0, 1] or equal to ignore_index. If -1 means unknown (partial labels), "
     "pass ignore_index=-1. If -1 means absent and 0 difficult (VOC, WIDER), convert with "
-    "mlcls.labels.from_signed"
+    "mlcls.labels.from_signed. If these are logits, swap the arguments: targets come second"
 )
 
 

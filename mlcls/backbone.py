@@ -40,6 +40,8 @@ class Backbone(nn.Module):
         input_size: The `(C, H, W)` that the model was built for.
         mean: The mean to subtract from each channel of images in [0, 1].
         std: The deviation to divide each channel by.
+        resizing: How photos are brought to `input_size`, as arguments of timm's
+            `create_transform`. The default keeps the whole photo, since a crop can cut a label off.
 
     Shape:
         `(B, C, H, W)` to `(B, D, H′, W′)`, or to a list of such maps from shallow to deep.
@@ -84,6 +86,7 @@ class Backbone(nn.Module):
         preprocessing = resolve_model_data_config(self.model)
         self.mean = _per_channel(preprocessing["mean"], in_chans)
         self.std = _per_channel(preprocessing["std"], in_chans)
+        self.resizing = {"interpolation": "bilinear", "crop_pct": 1.0, "crop_mode": "squash"}
         self.num_stages = num_stages
 
         widths = [stage.shape[1] for stage in self._fit_to_model()]
@@ -93,6 +96,11 @@ class Backbone(nn.Module):
     def forward(self, images: Tensor) -> Tensor | list[Tensor]:
         hint = "pass a channels-first batch; in_chans sets the number of channels"
         check_shape("images", images, "B", self.input_size[0], "H", "W", hint=hint)
+        if not images.is_floating_point():
+            raise TypeError(
+                f"expected floating-point images, got {images.dtype}; scale them to [0, 1] and "
+                "normalise them with the backbone's mean and std"
+            )
         try:
             final, stages = self.model.forward_intermediates(
                 images, indices=self._indices, norm=not self._final_is_map

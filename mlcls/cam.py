@@ -63,7 +63,8 @@ class CAM(nn.Module):
             raise TypeError(
                 f"expected a timm classifier, got {type(model).__name__}. Pass what "
                 "timm.create_model returns, without features_only and before wrapping it in DDP. "
-                "A model from mlcls.create_model needs no CAM: its output has the maps"
+                "A model from mlcls.create_model needs no CAM: its head gives out.maps, "
+                "out.attention or attention_maps()"
             )
         self.model: Any = model
         self.detach_weight = detach_weight

@@ -1,6 +1,7 @@
 """A backbone joined to a head."""
 
 import os
+import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -156,6 +157,15 @@ class Classifier(nn.Module):
             local_files_only=local_files_only,
         )
         backbone, head, saved_names = _saving.load(folder)
+        if num_classes == head.num_classes and class_names is not None:
+            class_names = _checked_names(class_names, head)
+            if saved_names not in (None, class_names):
+                warnings.warn(
+                    f"the saved model has {num_classes} classes too, so its trained classes are "
+                    "only renamed. For new classes, call create_model(model.backbone, ...); to "
+                    "rename them without this warning, leave out num_classes",
+                    stacklevel=3,
+                )
         if num_classes is None or num_classes == head.num_classes:
             num_classes = head.num_classes
             class_names = saved_names if class_names is None else class_names
@@ -203,16 +213,16 @@ def create_model(
     """
     check_choice("head", head, list_heads())
     check_sizes(num_classes=num_classes)
-    if isinstance(backbone, Backbone):
-        img_size = backbone.input_size[1:] if img_size is None else img_size
-        backbone = backbone.model
+    source = backbone if isinstance(backbone, Backbone) else None
     trunk = Backbone(
-        backbone,
+        source.model if source else backbone,
         pretrained=pretrained,
-        img_size=img_size,
+        img_size=source.input_size[1:] if source and img_size is None else img_size,
         num_stages=stages_for(head, head_kwargs),
         **(backbone_kwargs or {}),
     )
+    if source:
+        trunk.mean, trunk.std, trunk.resizing = source.mean, source.std, dict(source.resizing)
     if fused_attention:
         insert_fused_attention(trunk)
     built_head = _recipe.build_head(head, trunk, num_classes, head_kwargs)

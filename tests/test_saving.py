@@ -12,6 +12,7 @@ import timm
 import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing import assert_close
@@ -142,6 +143,34 @@ def test_backbone_options_and_preprocessing_come_back(tmp_path):
     backbone = round_trip(model, tmp_path).backbone
     assert (backbone.input_size, backbone.mean, backbone.std) == ((1, 32, 64), (0.1,), (0.3,))
     assert backbone.model.layer4[0].drop_path.drop_prob == pytest.approx(0.25)
+
+
+def test_the_saved_preprocessing_keeps_the_whole_photo(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_bytes())["preprocessing"]
+    photo = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 70, 3), dtype="uint8"))
+    whole = torch.tensor(np.array(photo.resize((64, 32), Image.Resampling.BILINEAR))) / 255
+    expected = (whole - torch.tensor(saved["mean"])) / torch.tensor(saved["std"])
+    assert_close(timm.data.create_transform(**saved)(photo), expected.permute(2, 0, 1))
+
+
+def test_chosen_preprocessing_survives_a_save_and_a_new_head(tmp_path):
+    model = tiny()
+    resizing = {"interpolation": "bicubic", "crop_pct": 0.875, "crop_mode": "center"}
+    model.backbone.mean, model.backbone.resizing = (0.1, 0.2, 0.3), resizing
+    backbone = round_trip(create_model(model.backbone, "csra", num_classes=2), tmp_path).backbone
+    assert (backbone.mean, backbone.resizing) == ((0.1, 0.2, 0.3), resizing)
+
+
+@pytest.mark.filterwarnings("error")
+def test_transfer_to_as_many_classes_warns_that_they_are_only_renamed(tmp_path):
+    tiny(class_names=NAMES).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="only renamed") as caught:
+        model = Classifier.from_pretrained(tmp_path, num_classes=5, class_names=iter("abcde"))
+    assert model.class_names == list("abcde")
+    assert caught[0].filename == __file__
+    Classifier.from_pretrained(tmp_path, class_names=list("abcde"))
+    Classifier.from_pretrained(tmp_path, num_classes=5, class_names=NAMES)
 
 
 def test_an_existing_timm_model_comes_back(tmp_path):

@@ -60,7 +60,10 @@ def create_head(
     check_choice("head", name, HEADS)
     options = list(signature(HEADS[name]).parameters)[2:]
     if unknown := [key for key in kwargs if key not in options]:
-        raise TypeError(f"expected options of {name} ({', '.join(options)}), got {unknown}")
+        raise TypeError(
+            f"expected options of {name} ({', '.join(options)}), got {unknown}; timm's options, "
+            "such as in_chans, go in create_model's backbone_kwargs"
+        )
     return HEADS[name](in_channels, num_classes, **kwargs)
 
 

@@ -1,5 +1,6 @@
 """Targets from the forms in which data sets store their labels."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from numbers import Integral
 
@@ -32,10 +33,23 @@ def multi_hot(label_lists: Iterable[Iterable[str | int]], names: Iterable[str]) 
     """
     columns = {name: column for column, name in enumerate(checked_names(names))}
     rows = [_columns_of(labels, row, columns) for row, labels in enumerate(label_lists)]
+    if _look_multi_hot(rows, len(columns)):
+        warnings.warn(
+            "every row holds a 0 or 1 for each class, and these were read as indices; rows that "
+            "are multi-hot already need only torch.as_tensor",
+            stacklevel=2,
+        )
     targets = np.zeros((len(rows), len(columns)), dtype=np.float32)
     for target, present in zip(targets, rows, strict=True):
         target[present] = 1
     return torch.from_numpy(targets)
+
+
+def _look_multi_hot(rows: list[list[int]], num_classes: int) -> bool:
+    """As indices, such rows would repeat the first two classes and never name another."""
+    return all(len(row) == num_classes and max(row) <= 1 for row in rows) and any(
+        len(set(row)) < len(row) for row in rows
+    )
 
 
 def _columns_of(labels: Iterable[str | int], row: int, columns: dict[str, int]) -> list[int]:

@@ -11,6 +11,8 @@ from mlcls._targets import TARGET_RULE, check_ignore_index
 
 Reduction = Literal["batchmean", "mean", "sum", "none"]
 
+_TARGET_HINT = "pass a 0 or 1 for each logit; mlcls.labels.multi_hot makes them from lists of tags"
+
 
 class TargetLoss(nn.Module):
     """A loss against (B, K) targets that lie in [0, 1] or equal `ignore_index`."""
@@ -22,7 +24,7 @@ class TargetLoss(nn.Module):
 
     def _read_target(self, target: Tensor, like: Tensor) -> tuple[Tensor, Tensor | None]:
         """The targets in the dtype of `like`, with 0 where ignored, and the mask of those."""
-        check_shape("target", target, *like.shape[:2], hint="see mlcls.labels.multi_hot")
+        check_shape("target", target, *like.shape[:2], hint=_TARGET_HINT)
         target, ignored = target.to(like.dtype), None
         if self.ignore_index is not None:
             ignored = target == self.ignore_index

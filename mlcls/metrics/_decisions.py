@@ -61,7 +61,7 @@ def among_top(scores: np.ndarray, k: int) -> np.ndarray:
 
 def checked_names(class_names: Sequence[str], num_classes: int) -> tuple[str, ...]:
     """Require one name for each class."""
-    if isinstance(class_names, str | dict | set | frozenset):
+    if isinstance(class_names, str | dict | set | frozenset | None):
         raise TypeError(
             f"expected class_names to be a list in class order, got {type(class_names).__name__}"
         )

@@ -3,6 +3,7 @@
 Working block by block, and a few classes at a time, keeps every temporary array small.
 """
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from mlcls._targets import TARGET_RULE, check_ignore_index
 NEGATIVE, POSITIVE, UNKNOWN, INVALID = 0, 1, 2, 3
 SCORES_PER_BLOCK = 2**18
 SCORES_PER_TRANSPOSE = 2**22
+FEW_VALUES = 8  # More than hard, smoothed and unknown targets take together.
 
 
 class Block(NamedTuple):
@@ -104,7 +106,18 @@ def to_blocks(
     ]
     for block in blocks:
         check_block(block, from_logits=from_logits)
+    _warn_if_swapped(blocks[0].scores, target[:rows])
     return blocks
+
+
+def _warn_if_swapped(scores: np.ndarray, target: Tensor) -> None:
+    """Probabilities pass as soft targets, so scikit-learn's order would give a plausible number."""
+    if ((scores == 0) | (scores == 1)).all() and len(np.unique(to_host(target))) > FEW_VALUES:
+        warnings.warn(
+            "the scores are all 0 or 1 and the targets are not; if the arguments are swapped, "
+            "pass the scores first, unlike in scikit-learn",
+            stacklevel=4,
+        )
 
 
 def by_class(blocks: Sequence[Block]) -> Iterator[Block]:

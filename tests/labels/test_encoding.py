@@ -10,6 +10,7 @@ from mlcls.labels import from_signed, multi_hot
 NAMES = ["sofa", "cat", "hot dog", "Dog"]
 
 
+@pytest.mark.filterwarnings("ignore:every row holds")
 @given(st.lists(st.lists(st.sampled_from(NAMES)), min_size=1))
 def test_names_and_indices_agree_with_scikit_learn(rows):
     expected = torch.from_numpy(MultiLabelBinarizer(classes=NAMES).fit_transform(rows)).float()
@@ -31,6 +32,14 @@ def test_names_and_indices_agree_with_scikit_learn(rows):
 )
 def test_rows_in_any_container(row):
     assert multi_hot(iter([row]), np.array(NAMES)).tolist() == [[0, 1, 0, 1]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_rows_that_are_multi_hot_already_draw_a_warning():
+    with pytest.warns(UserWarning, match="read as indices"):
+        multi_hot(np.array([[0, 1, 0, 0], [1, 1, 0, 1]]), NAMES)
+    assert multi_hot([[0, 1, 0, 0], [2]], NAMES).tolist() == [[1, 1, 0, 0], [0, 0, 1, 0]]
+    assert multi_hot([[0, 1], [1, 0]], NAMES[:2]).all()
 
 
 def test_no_images():
