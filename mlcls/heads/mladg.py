@@ -93,7 +93,8 @@ class MLADGHead(nn.Module):
         widths = list(in_channels) if isinstance(in_channels, Sequence) else [in_channels]
         widths = widths if multi_level else widths[-1:]
         self.levels = MultiLevelAttention(widths, width, dropout=dropout)
-        self.neighbourhood = nn.AvgPool2d(3, stride=1, padding=1, count_include_pad=False)
+        # The padding counts. A mean of fewer cells varies more, and draws the peaks to the border.
+        self.neighbourhood = nn.AvgPool2d(3, stride=1, padding=1)
         self.dropout = nn.Dropout2d(dropout)
 
         if graph is None:

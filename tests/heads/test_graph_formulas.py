@@ -85,7 +85,7 @@ def test_mladg(without):
     v = torch.empty_like(blend)
     for row, column in itertools.product(range(3), range(4)):
         around = blend[:, :, max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2]
-        v[:, :, row, column] = around.mean(dim=(2, 3)).relu()
+        v[:, :, row, column] = (around.sum(dim=(2, 3)) / 9).relu()
     evidence, maps = head.class_attention(v)
     if without != "label_guided":
         evidence = evidence + head.label_attention(v, vectors.double())[0]
