@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_shape, check_sizes
 from mlcls.layers._dense_graph import check_dense_graph_fits
+from mlcls.layers._linear import WideLinear
 
 _SLOPE = 0.2
 
@@ -37,7 +38,7 @@ class StaticGraphConv(nn.Module):
         check_dense_graph_fits(num_classes)
         bound = num_classes**-0.5
         self.adjacency = nn.Parameter(torch.empty(num_classes, num_classes).uniform_(-bound, bound))
-        self.transform = nn.Linear(channels, channels)
+        self.transform = WideLinear(channels, channels)
 
     def forward(self, nodes: Tensor) -> Tensor:
         check_shape("nodes", nodes, "B", len(self.adjacency), self.transform.in_features)
@@ -80,7 +81,7 @@ class DynamicGraphConv(nn.Module):
         self.context = nn.Linear(channels, channels)
         self.norm = nn.BatchNorm1d(channels) if official else nn.LayerNorm(channels)
         self.edges = nn.Linear(2 * channels, num_classes)
-        self.transform = nn.Linear(channels, channels)
+        self.transform = WideLinear(channels, channels)
 
     def forward(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
         num_classes = self.edges.out_features

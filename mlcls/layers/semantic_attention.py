@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_shape, check_sizes
 from mlcls._precision import at_least_float32
+from mlcls.layers._linear import wide_linear
 from mlcls.layers._positions import pool_positions, score_positions
 
 
@@ -50,7 +51,7 @@ class SemanticAttention(nn.Module):
 
         # Pooling and W commute, so project whichever are fewer: classes or positions.
         if maps.shape[1] < height * width:
-            nodes = F.linear(pool_positions(features, attention), weight)
+            nodes = wide_linear(pool_positions(features, attention), weight)
         else:
             nodes = pool_positions(score_positions(features, weight), attention)
         return nodes + (attention.sum(dim=-1, keepdim=True) * bias if self.official else bias)
