@@ -16,6 +16,16 @@ from training import DEVICE, RANK, WORLD_SIZE, Step, autocast, batches, fit, new
 import mlcls
 from mlcls import labels
 
+USUAL_RATE = 3e-3
+# The heads for which benchmarks.accuracy found a better one on frozen validation features.
+FROZEN_RATES = {
+    "avg_pool": 1e-2,
+    "csra": 1e-3,
+    "interventional": 1e-3,
+    "ml_decoder": 1e-3,
+    "ml_gcn": 1e-4,
+}
+
 
 def multilabel_parser(description: str | None) -> argparse.ArgumentParser:
     parser = new_parser(description)
@@ -47,6 +57,8 @@ def run(
         args.frozen or args.head in ("interventional", "ml_decoder", "query2label")
     ):
         raise SystemExit("--consistency needs a head with class maps, and a backbone that trains")
+    if args.lr is None:
+        args.lr = FROZEN_RATES.get(args.head, USUAL_RATE) if args.frozen else USUAL_RATE
     train = Split(train.paths, hide_labels(train.targets, args.hide, args.hidden_as))
     torch.manual_seed(args.seed)
     model = mlcls.create_model(

@@ -36,7 +36,7 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
     add("--epochs", type=int, default=8, help="passes over the training images")
     add("--batch-size", type=int, default=32, help="images per step and process")
     add("--optimizer", choices=["adamw", "sgd"], default="adamw", help="SGD has momentum 0.9")
-    add("--lr", type=float, default=3e-3, help="the head's peak rate in a one-cycle schedule")
+    add("--lr", type=float, help="the peak of the head's one-cycle schedule, if not its usual one")
     add("--backbone-lr", type=float, help="if not a tenth of --lr")
     add("--weight-decay", type=float, default=0.01, help="not for norms and biases")
     add("--clip", type=float, help="the largest gradient norm")
