@@ -6,16 +6,19 @@ from torch import Tensor, nn
 
 # Below these, reordering the weights for the convolution costs more than it saves.
 _MIN_ROWS, _MIN_WEIGHTS = 256, 2**19
+# Only AMD has SSE4a. An older torch cannot tell, and keeps the product.
+_ON_AMD = getattr(torch.cpu, "get_capabilities", dict)().get("sse4a", False)
 
 
 def wide_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`. On AMD CPUs, oneDNN's 1×1 convolution is up to twice as fast as MKL's product.
 
-    CUDA keeps the product, since cuDNN would round a convolution to TF32.
+    Intel CPUs keep the product, which is faster there. So does CUDA, since cuDNN would round a
+    convolution to TF32.
     """
     if (
         torch.compiler.is_compiling()  # First, so that no graph depends on the batch size.
-        or not (inputs.is_cpu and inputs.dtype == torch.float32)
+        or not (_ON_AMD and inputs.is_cpu and inputs.dtype == torch.float32)
         or torch.is_autocast_enabled("cpu")
         or weight.numel() < _MIN_WEIGHTS
         or inputs.shape[:-1].numel() < _MIN_ROWS

@@ -8,6 +8,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from mlcls.layers._linear import WideLinear
 
 
+@pytest.fixture(autouse=True)
+def on_amd(monkeypatch):
+    monkeypatch.setattr("mlcls.layers._linear._ON_AMD", True)
+
+
 def uses_convolution(layer, inputs):
     with FlopCounterMode(display=False) as counter:
         layer(inputs)
@@ -38,6 +43,11 @@ def test_everything_else_keeps_the_product():
     with torch.autocast("cpu"):
         assert not uses_convolution(layer, inputs)
     assert not uses_convolution(layer.to("meta"), inputs.to("meta"))
+
+
+def test_other_cpus_keep_the_product(monkeypatch):
+    monkeypatch.setattr("mlcls.layers._linear._ON_AMD", False)
+    assert not uses_convolution(WideLinear(1024, 512), torch.randn(256, 1024))
 
 
 def test_an_export_holds_on_both_sides_of_the_limit():
