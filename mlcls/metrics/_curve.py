@@ -6,7 +6,7 @@ import numpy as np
 
 from mlcls.metrics._rows import POSITIVE, UNKNOWN, Block
 
-BUCKETS_PER_LEVEL = 32
+BUCKETS_PER_LEVEL = 8
 
 
 class Curve(NamedTuple):
@@ -22,8 +22,8 @@ def curve(column: Block) -> Curve:
     levels = np.sort(scores.compress(labels == POSITIVE))
     if len(levels) == 0:
         return Curve(levels, levels, levels)
-    rivals = scores.compress((scores >= levels[0]) & (labels != UNKNOWN))
-    return Curve(levels, count_from(levels, levels), _count_unsorted(rivals, levels))
+    known = scores.compress(labels != UNKNOWN) if UNKNOWN in labels else scores
+    return Curve(levels, count_from(levels, levels), _count_unsorted(known, levels))
 
 
 def count_from(rising: np.ndarray, levels: np.ndarray) -> np.ndarray:
@@ -32,18 +32,20 @@ def count_from(rising: np.ndarray, levels: np.ndarray) -> np.ndarray:
 
 
 def _count_unsorted(scores: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """`count_from(np.sort(scores), levels)`, for rising levels and no score below them all.
+    """`count_from(np.sort(scores), levels)`, for rising levels.
 
     Scores go into narrow buckets, and only those that share a bucket with a level are sorted; of
     the rest, a count is enough. Rounding cannot swap two buckets, so the result is exact.
+    A full sort is as fast where NumPy has SIMD code for it, and takes twice as long elsewhere.
     """
-    low, high = levels[0], levels[-1]
-    span = float(high) - float(low)
+    low, high = float(levels[0]), float(levels[-1])
+    span = high - low
     if not 1e-20 < span < 1e20:  # no width to divide, or one that would overflow
         return count_from(np.sort(scores), levels)
     scale = min(BUCKETS_PER_LEVEL * len(levels), len(scores)) / span
+    floor = low - 2 / scale  # so that the scores below every level get a bucket of their own
     score_buckets, level_buckets = (
-        ((np.minimum(values, high) - low) * scale).astype(np.intp) for values in (scores, levels)
+        ((values.clip(floor, high) - floor) * scale).astype(np.intp) for values in (scores, levels)
     )
     shared = np.zeros(level_buckets[-1] + 1, bool)
     shared[level_buckets] = True
