@@ -36,7 +36,7 @@ def _count_unsorted(scores: np.ndarray, levels: np.ndarray) -> np.ndarray:
 
     Scores go into narrow buckets, and only those that share a bucket with a level are sorted; of
     the rest, a count is enough. Rounding cannot swap two buckets, so the result is exact.
-    A full sort is as fast where NumPy has SIMD code for it, and takes twice as long elsewhere.
+    A full sort wins on some CPUs, but its speed varies threefold between them.
     """
     low, high = float(levels[0]), float(levels[-1])
     span = high - low
