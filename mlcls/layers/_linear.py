@@ -7,7 +7,7 @@ from torch import Tensor, nn
 # Below these, reordering the weights for the convolution costs more than it saves.
 _MIN_ROWS, _MIN_WEIGHTS = 256, 2**19
 # Only AMD has SSE4a. An older torch cannot tell, and keeps the product.
-_ON_AMD = getattr(torch.cpu, "get_capabilities", dict)().get("sse4a", False)
+_ON_AMD = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("sse4a")
 
 
 def wide_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
