@@ -1,9 +1,10 @@
 """The one rule for targets: they lie in [0, 1], or equal `ignore_index`."""
 
+# Under 250 bytes, or the GPU kernels of `torch._assert_async` raise whatever the condition is.
 TARGET_RULE = (
-    "expected targets in [0, 1] or equal to ignore_index. If -1 means unknown (partial labels), "
-    "pass ignore_index=-1. If -1 means absent and 0 difficult (VOC, WIDER), convert with "
-    "mlcls.labels.from_signed. If these are logits, swap the arguments: targets come second"
+    "expected targets in [0, 1] or equal to ignore_index. If -1 means unknown, pass "
+    "ignore_index=-1; if it means absent (VOC, WIDER), use mlcls.labels.from_signed. If these are "
+    "logits, swap the arguments: targets come second"
 )
 
 
