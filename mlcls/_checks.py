@@ -1,10 +1,17 @@
 """Checks of shapes and options. Errors say what was expected, what came and the likely fix."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
 from difflib import get_close_matches
+from functools import wraps
+from os import PathLike
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 from torch import Tensor
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def check_shape(name: str, tensor: Tensor, *shape: int | str, hint: str = "") -> None:
@@ -60,3 +67,63 @@ def check_sizes(**sizes: int) -> None:
     for name, size in sizes.items():
         if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
             raise ValueError(f"expected {name} to be a positive integer, got {size!r}")
+
+
+def checked_class_names(
+    class_names: Iterable[Any],
+    num_classes: int | None = None,
+    *,
+    to_show: bool = False,
+    to_look_up: bool = False,
+) -> list[str]:
+    """Require strings in a definite order, one for each class if their number is known.
+
+    Names `to_show` may be anything that prints. Names `to_look_up` must be distinct and not blank.
+    """
+    unordered = str | bytes | PathLike | set | frozenset | Mapping
+    if isinstance(class_names, unordered) or not isinstance(class_names, Iterable):
+        raise TypeError(
+            "expected class_names to be a list of strings in class order, got "
+            f"{type(class_names).__name__}"
+        )
+    given = list(class_names)
+    if not to_show and (others := [name for name in given if not isinstance(name, str)]):
+        raise TypeError(
+            f"expected class_names to be a list of strings, got {others[0]!r} among them; "
+            "convert them with str"
+        )
+    names = [str(name) for name in given]  # NumPy's strings would print as np.str_('cat').
+    if num_classes not in (None, len(names)):
+        raise ValueError(f"expected {num_classes} class_names, one per class, got {len(names)}")
+    if to_look_up:
+        if not names:
+            raise ValueError("expected at least one name, got none")
+        if blank := [name for name in names if not name.strip()]:
+            raise ValueError(f"expected names to hold text, got {blank[0]!r}; drop the blank ones")
+        if repeats := repeated(names):
+            raise ValueError(f"expected distinct names, got {repeats} more than once")
+    return names
+
+
+def repeated(names: Iterable[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
+def also_spelled(
+    **spellings: str,
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Keep accepting the keywords of earlier releases, given as `old="new"`."""
+
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @wraps(function)
+        def respelled(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            for old, new in spellings.items():
+                if old in kwargs:
+                    if new in kwargs:
+                        raise TypeError(f"expected {new} or its older spelling {old}, got both")
+                    kwargs[new] = kwargs.pop(old)
+            return function(*args, **kwargs)
+
+        return respelled
+
+    return decorate

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlcls._checks import check_shape, check_sizes
+from mlcls._distributed import concatenate_ranks
 from mlcls._precision import at_least_float32, autocast_off
-from mlcls._ranks import concatenate_ranks
 from mlcls.losses._base import Reduction, checked_reduction, reduce
 
 

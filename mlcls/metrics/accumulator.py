@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mlcls._checks import check_shape, check_sizes
-from mlcls._collectives import gather_items
+from mlcls._distributed import gather_items
 from mlcls._targets import check_ignore_index
 from mlcls.metrics._decisions import Threshold, per_class_thresholds
 from mlcls.metrics._repeats import drop_repeats
