@@ -2,12 +2,11 @@
 
 from typing import Literal, get_args
 
-import torch
 from torch import Tensor, nn
 
 from mlcls._checks import check_choice, check_shape
 from mlcls._precision import at_least_float32
-from mlcls._targets import TARGET_RULE, check_ignore_index
+from mlcls._targets import check_ignore_index, split_targets
 
 Reduction = Literal["batchmean", "mean", "sum", "none"]
 
@@ -25,14 +24,7 @@ class TargetLoss(nn.Module):
     def _read_target(self, target: Tensor, like: Tensor) -> tuple[Tensor, Tensor | None]:
         """The targets in the dtype of `like`, with 0 where ignored, and the mask of those."""
         check_shape("target", target, *like.shape[:2], hint=_TARGET_HINT)
-        target, ignored = target.to(like.dtype), None
-        if self.ignore_index is not None:
-            ignored = target == self.ignore_index
-            target = target.masked_fill(ignored, 0)
-        if target.numel():
-            lowest, highest = torch.aminmax(target.detach())
-            torch._assert_async((lowest >= 0) & (highest <= 1), TARGET_RULE)
-        return target, ignored
+        return split_targets(target.to(like.dtype), self.ignore_index)
 
     def _read_sides(self, target: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
         """How much each label counts as present and as absent. An ignored one is neither."""

@@ -261,9 +261,13 @@ def test_bad_input_is_refused(name):
     criterion, logits = build(name), torch.zeros(2, 2)
     with pytest.raises(ValueError, match=r"target of shape \(2, 2\), got \(2,\)"):
         criterion(logits, torch.zeros(2))
-    for value in (-1, 2, torch.nan):
+    for value in (-1, 2, torch.inf):
         with pytest.raises(RuntimeError, match=r"ignore_index=-1.*VOC"):
             criterion(logits, torch.full((2, 2), value))
+    with pytest.raises(RuntimeError, match=r"got NaN.*nan_to_num"):
+        build(name, ignore_index=-1)(logits, torch.tensor([[0, 1], [torch.nan, -1]]))
+    with pytest.raises(ValueError, match=r"ignore_index.*NaN.*nan_to_num"):
+        build(name, ignore_index=math.nan)
     with pytest.raises(TypeError, match=r"\.logits"):
         criterion(mlcls.create_head("avg_pool", 1, 2)(torch.ones(2, 1, 1, 1)), logits)
     with pytest.raises(ValueError, match="from_signed"):
