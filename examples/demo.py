@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 from scenes import NAMES, SIZE, Scenes, make_scenes
-from steps import PlainStep
 from torch import nn
 from tqdm import trange
-from training import Step
 
 import mlcls
+from benchmarks.trainer.steps import PlainStep
+from benchmarks.trainer.training import Step
 from mlcls import plot
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from demo import fit, small_trunk
 from scenes import NAMES, make_scenes
-from steps import FLIP, ConsistencyStep, PlainStep
-from training import Step
 
 import mlcls
+from benchmarks.trainer.steps import FLIP, ConsistencyStep, PlainStep
+from benchmarks.trainer.training import Step
 from mlcls import plot
 
 FOLDER = Path(__file__).parents[1] / "docs" / "images"

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 import mlcls
+from benchmarks.trainer import coco, voc
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TINY = ["--backbone", "test_resnet", "--no-pretrained", "--size", "64", "--workers", "0"]
@@ -75,7 +76,6 @@ def assert_learnt(printed):
 
 
 def test_voc_marks_a_class_with_only_difficult_objects_unknown(run):
-    voc = importlib.import_module("voc")
     first = dict(zip(voc.NAMES, voc.read_split(Path(), "test").targets[0].tolist(), strict=True))
     assert {name: value for name, value in first.items() if value} == {"cat": 1, "sofa": -1}
 
@@ -110,7 +110,7 @@ def test_voc_explains_options_that_conflict(run, words, message):
 
 
 def test_coco_orders_classes_by_id_and_skips_photos_without_labels(run):
-    split, names = importlib.import_module("coco").read_split(Path(), "val2014")
+    split, names = coco.read_split(Path(), "val2014")
     assert names == ["cat", "dog"]
     assert split.targets.equal(torch.eye(2).repeat(6, 1))
     assert_learnt(run("coco", "--root", ".", *TINY, "--epochs", 4))
@@ -138,6 +138,7 @@ def test_demo_prints_metrics_and_draws(run, tmp_path):
 )
 def test_examples_run_under_torchrun(root, script, words, result, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("PYTHONPATH", str(EXAMPLES.parent))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     command = [*torchrun, "--local-addr=127.0.0.1", EXAMPLES / f"{script}.py", *TINY, *words]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)

@@ -1,6 +1,1 @@
-"""The accuracy of every method, trained by the same code as the examples."""
-
-import sys
-from pathlib import Path
-
-sys.path.append(str(Path(__file__).parents[2] / "examples"))
+"""The accuracy of every method, trained by `benchmarks.trainer`."""

@@ -3,12 +3,11 @@
 import argparse
 from collections.abc import Iterator
 
-from fine_grained import RECIPE, fine_grained_parser, read_splits, train_model
-from photos import Photos
-
 import mlcls
 from benchmarks.accuracy.search import Result, Run, search, settings
 from benchmarks.accuracy.tables import accuracy_table
+from benchmarks.trainer.fine_grained import RECIPE, fine_grained_parser, read_splits, train_model
+from benchmarks.trainer.photos import Photos
 
 EPOCHS = 6
 # Backward passes through the first stages would double the time.

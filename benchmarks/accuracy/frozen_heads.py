@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import voc
-from frozen import Features, cached_features
-from multilabel import create_step, hide_labels, label_options, multilabel_parser
 from PIL import Image
-from steps import LOSSES, UNKNOWN
 from torch import Tensor, nn
-from training import autocast, batches, fit
 
 import mlcls
 from benchmarks.accuracy.search import Result, Run, search, settings
 from benchmarks.accuracy.tables import map_table
+from benchmarks.trainer import voc
+from benchmarks.trainer.frozen import Features, cached_features
+from benchmarks.trainer.multilabel import create_step, hide_labels, label_options, multilabel_parser
+from benchmarks.trainer.steps import LOSSES, UNKNOWN
+from benchmarks.trainer.training import autocast, batches, fit
 
 ADD_GCN_GRAPHS = ["none", "static", "dynamic", "dynamic_static", "add", "multiply", "concat"]
 MLADG_PARTS = ["multi_level", "label_guided", "dynamic_graph"]
@@ -71,7 +71,9 @@ class Study:
             args.backbone, pretrained=args.pretrained, img_size=args.size, num_stages=3
         )
         self.features = {
-            name: cached_features(self.backbone, voc.read_split(options.data, name), args)
+            name: cached_features(
+                voc.read_split(options.data, name), args, num_stages=3, backbone=self.backbone
+            )
             for name in ("train", "val", "test")
         }
 

@@ -6,17 +6,17 @@ from copy import deepcopy
 from functools import cached_property
 
 import torch
-import voc
-from multilabel import create_step, multilabel_parser
-from photos import Photos
-from steps import FLIP, SHRINK, UNKNOWN, ConsistencyStep
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
-from training import DEVICE, autocast, batches, fit
 
 import mlcls
 from benchmarks.accuracy.search import Result, Run, kept, search, settings
 from benchmarks.accuracy.tables import map_table
+from benchmarks.trainer import voc
+from benchmarks.trainer.multilabel import create_step, multilabel_parser
+from benchmarks.trainer.photos import Photos
+from benchmarks.trainer.steps import FLIP, SHRINK, UNKNOWN, ConsistencyStep
+from benchmarks.trainer.training import DEVICE, autocast, batches, fit
 
 EPOCHS = 3
 WEIGHT = 0.1

@@ -4,11 +4,11 @@ import statistics
 from collections.abc import Sequence
 
 import torch
-from steps import UNKNOWN
 from torch import Tensor
 
 from benchmarks.accuracy.search import Result
 from benchmarks.measure import table_head, table_row
+from benchmarks.trainer.steps import UNKNOWN
 from mlcls.metrics import mean_average_precision, paired_bootstrap
 
 

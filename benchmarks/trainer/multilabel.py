@@ -6,14 +6,24 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from frozen import cached_features
-from photos import Photos, Split
-from steps import FLIP, LOSSES, UNKNOWN, ConsistencyStep, PlainStep, create_loss
 from torch import Tensor, nn
 from torch.utils.data import Dataset, Subset
-from training import DEVICE, RANK, WORLD_SIZE, Step, autocast, batches, fit, new_parser, say
 
 import mlcls
+from benchmarks.trainer.frozen import cached_features
+from benchmarks.trainer.photos import Photos, Split
+from benchmarks.trainer.steps import FLIP, LOSSES, UNKNOWN, ConsistencyStep, PlainStep, create_loss
+from benchmarks.trainer.training import (
+    DEVICE,
+    RANK,
+    WORLD_SIZE,
+    Step,
+    autocast,
+    batches,
+    fit,
+    new_parser,
+    say,
+)
 from mlcls import labels
 
 USUAL_RATE = 3e-3
@@ -74,7 +84,8 @@ def run(
     step = create_step(args, model, train.targets)
     if args.frozen:
         trained = mlcls.Classifier(nn.Identity(), model.head)
-        train_data, test_data = (cached_features(model.backbone, s, args) for s in (train, test))
+        source = {"backbone": model.backbone, "num_stages": model.backbone.num_stages}
+        train_data, test_data = (cached_features(split, args, **source) for split in (train, test))
     else:
         trained = model.to(memory_format=torch.channels_last)
         train_data = Photos(train, model.backbone, augment=True)

@@ -1,4 +1,4 @@
-"""The plain training loop that the examples share, on a CPU, on a GPU or under torchrun."""
+"""The training loop on photos, on a CPU, on a GPU or under torchrun."""
 
 import argparse
 import os
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from tqdm import tqdm
 
@@ -83,6 +84,12 @@ def batches(data: Dataset, args: argparse.Namespace, title: str, **options: Any)
         yield _to_device(batch)
 
 
+def one_cycle(optimizer: torch.optim.Optimizer, steps: int) -> OneCycleLR:
+    """A schedule that peaks at each group's learning rate."""
+    peaks = [group["lr"] for group in optimizer.param_groups]
+    return OneCycleLR(optimizer, peaks, total_steps=steps, cycle_momentum=False)
+
+
 def fit(model: mlcls.Classifier, step: Step, data: Dataset, args: argparse.Namespace) -> None:
     """Train the model, and leave it in eval mode."""
     sampler = DistributedSampler(data, WORLD_SIZE, RANK, seed=args.seed)
@@ -95,10 +102,7 @@ def fit(model: mlcls.Classifier, step: Step, data: Dataset, args: argparse.Names
     optimizer: torch.optim.Optimizer = torch.optim.AdamW(groups, fused=True)
     if args.optimizer == "sgd":
         optimizer = torch.optim.SGD(groups, momentum=0.9)
-    rates = [group["lr"] for group in groups]
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, rates, total_steps=args.epochs * steps, cycle_momentum=False
-    )
+    schedule = one_cycle(optimizer, args.epochs * steps)
     scaler = torch.GradScaler(DEVICE.type, enabled=args.precision == "float16")
     loss_of: nn.Module = _WholeStep(model, step).train()
     if WORLD_SIZE > 1:

@@ -1,7 +1,9 @@
 """Photos on disk, as tensors for a backbone."""
 
+import csv
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -25,6 +27,20 @@ class Split:
     def select(self, keep: Tensor) -> "Split":
         paths = [path for path, kept in zip(self.paths, keep, strict=True) if kept]
         return Split(paths, self.targets[keep])
+
+
+def read_tagged(folder: Path) -> tuple[dict[str, Split], list[str]]:
+    """Each split of `photos/` and `tags.csv` (image, split, tags joined by |), and the classes."""
+    with open(folder / "tags.csv", encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    tags = [[tag for tag in row["tags"].split("|") if tag] for row in rows]
+    names = sorted({tag for some in tags for tag in some})
+    paths = [str(folder / "photos" / row["image"]) for row in rows]
+    whole = Split(paths, mlcls.labels.multi_hot(tags, names))
+    return {
+        name: whole.select(torch.tensor([row["split"] == name for row in rows]))
+        for name in ("train", "val", "test")
+    }, names
 
 
 class Photos(Dataset):

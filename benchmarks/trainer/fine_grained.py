@@ -1,0 +1,156 @@
+"""Train interventional attention on any ImageFolder, with each part of the recipe behind a flag."""
+
+import argparse
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.optim.swa_utils import update_bn
+from torch.utils.data import Dataset
+from torchvision.datasets import ImageFolder
+
+import mlcls
+from benchmarks.trainer.photos import Photos, Split
+from benchmarks.trainer.training import (
+    DEVICE,
+    RANK,
+    autocast,
+    batches,
+    fit,
+    new_parser,
+    process_group,
+    say,
+)
+from mlcls.transforms import attention_crop, attention_erase, mean_attention_crop
+
+RECIPE = {
+    "effect": "train and predict with the effect, not with the factual logits",
+    "smoothing": "label smoothing of 0.1",
+    "center": "the centre loss",
+    "crop": "also train on a crop around one attention map",
+    "erase": "also train with one attention map erased",
+    "fused": "fused attention after every residual block",
+    "test-crop": "average each prediction with that of a crop around the mean attention",
+}
+
+
+def fine_grained_parser() -> argparse.ArgumentParser:
+    parser = new_parser(__doc__)
+    add = parser.add_argument_group("method").add_argument
+    add("--root", type=Path, required=True, help="holds train/ and test/, or the class folders")
+    add("--validate", action="store_true", help="test on a fifth of train/, not on test/")
+    add("--head", choices=["interventional", "avg_pool"], default="interventional", help="the head")
+    for part, meaning in RECIPE.items():
+        add(f"--{part}", action=argparse.BooleanOptionalAction, default=True, help=meaning)
+    add("--center-weight", type=float, default=2.0, help="α")
+    add("--freeze", nargs="*", default=[], help="backbone modules to leave as they are, by name")
+    add("--figure", help="a file for a picture of attention, crops and erased views")
+    parser.set_defaults(batch_size=16, lr=3e-4, backbone_lr=5e-4)
+    return parser
+
+
+class Recipe:
+    """The paper's training step and prediction. `avg_pool` has no attention to build them on."""
+
+    def __init__(self, model: mlcls.Classifier, args: argparse.Namespace) -> None:
+        attends = args.head == "interventional"
+        self.field = "factual_logits" if attends and not args.effect else "logits"
+        self.cross_entropy = nn.CrossEntropyLoss(label_smoothing=0.1 * args.smoothing)
+        self.views = [attention_crop] * (attends and args.crop)
+        self.views += [attention_erase] * (attends and args.erase)
+        self.test_crop = attends and args.test_crop
+        self.center_weight = args.center_weight * (attends and args.center)
+        if self.center_weight:
+            self.center_loss = mlcls.losses.CenterLoss(*model.head.weight.shape).to(DEVICE)
+
+    def step(self, model: nn.Module, images: Tensor, target: Tensor) -> Tensor:
+        out = model(images)
+        loss = self.cross_entropy(getattr(out, self.field), target)
+        if self.views:
+            extra = model(torch.cat([view(images, out.attention) for view in self.views]))
+            count = len(self.views)
+            extra_loss = self.cross_entropy(getattr(extra, self.field), target.repeat(count))
+            loss = (loss + count * extra_loss) / (1 + count)
+        if self.center_weight:
+            loss = loss + self.center_weight * self.center_loss(out.parts, target)
+        return loss
+
+    @torch.no_grad()
+    def predict(self, model: nn.Module, data: Dataset, args: argparse.Namespace) -> Tensor:
+        logits = []
+        for images, _ in batches(data, args, "testing"):
+            with autocast(args):
+                outs = [model(images)]
+                if self.test_crop:
+                    outs.append(model(mean_attention_crop(images, outs[0].attention)))
+            logits.append(sum(getattr(out, self.field).float().cpu() for out in outs) / len(outs))
+        return torch.cat(logits)
+
+
+def read_splits(root: Path, validate: bool) -> tuple[Split, Split, list[str]]:
+    """The training and test images. Without test/, every fifth training image is held out."""
+    train, names = _read_folder(root / "train" if (root / "train").is_dir() else root)
+    if validate or not (root / "train").is_dir() or not (root / "test").is_dir():
+        held_out = torch.arange(len(train)) % 5 == 4
+        say(f"Testing on {int(held_out.sum())} images held out from the training folder.")
+        return train.select(~held_out), train.select(held_out), names
+    test, test_names = _read_folder(root / "test")
+    if names != test_names:
+        raise SystemExit(f"only one of train/ and test/ has {sorted({*names} ^ {*test_names})}")
+    return train, test, names
+
+
+def _read_folder(path: Path) -> tuple[Split, list[str]]:
+    folder = ImageFolder(path)
+    return Split([file for file, _ in folder.samples], torch.tensor(folder.targets)), folder.classes
+
+
+def train_model(
+    args: argparse.Namespace, train: Split, names: list[str]
+) -> tuple[mlcls.Classifier, Recipe]:
+    torch.manual_seed(args.seed)
+    model = mlcls.create_model(
+        args.backbone,
+        args.head,
+        num_classes=len(names),
+        class_names=names,
+        pretrained=args.pretrained,
+        img_size=args.size,
+        fused_attention=args.fused and args.head == "interventional",
+    ).to(memory_format=torch.channels_last)
+    for name in args.freeze:
+        model.backbone.model.get_submodule(name).requires_grad_(False)
+    recipe = Recipe(model, args)
+    photos = Photos(train, model.backbone, augment=True)
+    fit(model, recipe.step, photos, args)
+    if recipe.views:  # They skew BatchNorm's running statistics away from those of whole photos.
+        update_bn(batches(photos, args, "renewing BatchNorm", shuffle=True, drop_last=True), model)
+    return model, recipe
+
+
+def save_figure(model: mlcls.Classifier, data: Photos, file: str) -> None:
+    from mlcls import plot
+
+    images = torch.stack([data[i][0] for i in range(0, len(data), len(data) // 6 + 1)]).to(DEVICE)
+    statistics = {"mean": model.backbone.mean, "std": model.backbone.std}
+    plot.attention_views(images, model(images).attention, **statistics).savefig(file)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = fine_grained_parser()
+    args = parser.parse_args(arguments)
+    if not args.root.is_dir():
+        parser.error(f"{args.root} is not a folder")
+    if args.figure and args.head != "interventional":
+        parser.error("--figure shows the attention of --head interventional")
+    train, test, names = read_splits(args.root, args.validate)
+    with process_group():
+        model, recipe = train_model(args, train, names)
+    if RANK == 0:
+        if args.save:
+            model.save_pretrained(args.save)
+        photos = Photos(test, model.backbone)
+        accuracy = mlcls.metrics.top_k_accuracy(recipe.predict(model, photos, args), test.targets)
+        say(f"top-1 accuracy {100 * accuracy:.1f} on {len(test)} images")
+        if args.figure:
+            save_figure(model, photos, args.figure)
