@@ -1,10 +1,17 @@
 """The attention consistency loss."""
 
+from typing import Literal, get_args
+
 import torch
 from torch import Tensor
 
+from mlcls._checks import check_choice
 from mlcls.losses._base import Reduction, TargetLoss, checked_reduction, reduce
-from mlcls.transforms.base import ViewTransform, check_transform
+from mlcls.transforms.base import ViewTransform, aligned_maps, check_transform
+
+Distance = Literal["squared", "absolute"]
+
+_SMALLEST_PEAK = 1e-5
 
 
 class AttentionConsistencyLoss(TargetLoss):
@@ -24,8 +31,15 @@ class AttentionConsistencyLoss(TargetLoss):
     loss that is *summed* over classes, as those of `mlcls.losses` are by default. Beside a mean
     over classes, the same balance is λ/K.
 
+    Two later forms serve maps that are to locate objects. Both take the absolute distance on the
+    positive labels: with `normalize` under a strong `Scale` (Wang et al., SEAM, CVPR 2020), and
+    under `Tile` (Jo and Yu, Puzzle-CAM, ICIP 2021).
+
     Args:
         transform: T, the transform that made the second view.
+        distance: `"squared"`, as above, or `"absolute"`, the L1 distance.
+        normalize: Compare ReLU(M) / max M in place of M, so that shrinking the maps gains nothing.
+            Each view takes its maximum, of at least 1e-5, over the area that both show.
         reduction: `"mean"` over the maps that count, their `"sum"`, that sum over the number of
             images (`"batchmean"`), or `"none"` for `(B, K)`. Each map is averaged over its cells.
         ignore_index: The target that marks an unknown label, which does not count as positive.
@@ -40,18 +54,31 @@ class AttentionConsistencyLoss(TargetLoss):
         (tensor(0.), tensor(4.5000))
         >>> criterion(maps, maps, torch.tensor([[1, 0]]))  # the positive labels only
         tensor(9.)
+        >>> shapes_only = AttentionConsistencyLoss(
+        ...     HorizontalFlip(), distance="absolute", normalize=True
+        ... )
+        >>> shapes_only(maps, 5 * maps.flip(-1)), shapes_only(maps, maps)
+        (tensor(0.), tensor(0.5000))
     """
+
+    distance: Distance = "squared"
+    normalize = False
 
     def __init__(
         self,
         transform: ViewTransform,
         *,
+        distance: Distance = "squared",
+        normalize: bool = False,
         reduction: Reduction = "mean",
         ignore_index: int | None = None,
     ) -> None:
         super().__init__(ignore_index)
         check_transform(transform)
+        check_choice("distance", distance, get_args(Distance))
         self.transform = transform
+        self.distance = distance
+        self.normalize = normalize
         self.reduction = checked_reduction(reduction)
 
     def forward(
@@ -61,10 +88,10 @@ class AttentionConsistencyLoss(TargetLoss):
 
         Args:
             maps: M(I), of shape `(B, K, H, W)`.
-            transformed_maps: M(T(I)), of shape `(B, K, H′, W′)`.
+            transformed_maps: M(T(I)), of shape `(B, K, H′, W′)`, or those of all tiles.
             target: `(B, K)`. If given, only the positive labels count, each weighted by its target.
         """
-        error = self.transform.squared_error(maps, transformed_maps)
+        error = self._error(maps, transformed_maps)
         if target is None:
             return reduce(error, self.reduction)
         positive, _ = self._read_target(target, error)
@@ -72,3 +99,18 @@ class AttentionConsistencyLoss(TargetLoss):
             return reduce(positive * error, self.reduction)
         count = positive.sum()
         return (positive * error).sum() / torch.where(count > 0, count, 1)
+
+    def _error(self, maps: Tensor, transformed_maps: Tensor) -> Tensor:
+        """The mean distance of each pair of maps, as (B, K)."""
+        if self.distance == "squared" and not self.normalize:
+            return self.transform.squared_error(maps, transformed_maps)  # which it may override
+        expected, observed, share = aligned_maps(self.transform, maps, transformed_maps)
+        if self.normalize:
+            expected, observed = _normalized(expected, share), _normalized(observed, share)
+        gap = (expected - observed).abs()
+        return (share * (gap.square() if self.distance == "squared" else gap)).sum(2)
+
+
+def _normalized(maps: Tensor, share: Tensor) -> Tensor:
+    shown = maps.relu() * (share > 0)
+    return shown / shown.amax(2, keepdim=True).clamp_min(_SMALLEST_PEAK)

@@ -3,7 +3,14 @@
 from mlcls.transforms.affine import RandomAffine
 from mlcls.transforms.attention import attention_crop, attention_erase, mean_attention_crop
 from mlcls.transforms.base import Compose, ViewTransform
-from mlcls.transforms.geometric import HorizontalFlip, Rotate90, Scale, Translate, VerticalFlip
+from mlcls.transforms.geometric import (
+    HorizontalFlip,
+    Rotate90,
+    Scale,
+    Tile,
+    Translate,
+    VerticalFlip,
+)
 
 __all__ = [
     "Compose",
@@ -11,6 +18,7 @@ __all__ = [
     "RandomAffine",
     "Rotate90",
     "Scale",
+    "Tile",
     "Translate",
     "VerticalFlip",
     "ViewTransform",

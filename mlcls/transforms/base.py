@@ -55,21 +55,8 @@ class ViewTransform(nn.Module):
         Returns:
             `(B, K)`, in at least float32. It is 0 where the views have no whole cell in common.
         """
-        check_shape("maps", maps, "B", "K", "H", "W", hint="pass the `maps` of a head's output")
-        hint = "both views must have the same images and classes"
-        check_shape("transformed_maps", transformed_maps, *maps.shape[:2], "H", "W", hint=hint)
-        expected = self.on_maps(at_least_float32(maps))
-        observed = at_least_float32(transformed_maps)
-        area = self.mask(maps).to(expected.dtype)
-        for axis in (2, 3):
-            if expected.shape[axis] != observed.shape[axis]:
-                ours, theirs, length = _overlaps(expected, observed, axis)
-                expected = expected.index_select(axis, ours)
-                observed = observed.index_select(axis, theirs)
-                area = area.index_select(axis, ours) * (length[:, None] if axis == 2 else length)
-        # Areas are whole numbers, so the clamp changes only an empty one.
-        share = area / area.sum((2, 3), keepdim=True).clamp_min(1)
-        return (share * (expected - observed).square()).sum((2, 3))
+        expected, observed, share = aligned_maps(self, maps, transformed_maps)
+        return (share * (expected - observed).square()).sum(2)
 
 
 class Compose(ViewTransform):
@@ -114,6 +101,36 @@ def check_transform(transform: object) -> None:
     else:
         got, fix = type(transform).__name__, "use one from mlcls.transforms, or subclass it"
     raise TypeError(f"expected a ViewTransform, got {got}; {fix}")
+
+
+def aligned_maps(
+    transform: ViewTransform, maps: Tensor, transformed_maps: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """T(M(I)) and M(T(I)) on the N pieces in which their cells overlap, each as `(B, K, N)`.
+
+    The third tensor, `(B, 1, N)`, is each piece's share of the area that both views show.
+    """
+    check_shape("maps", maps, "B", "K", "H", "W", hint="pass the `maps` of a head's output")
+    expected = transform.on_maps(at_least_float32(maps))
+    hint = "both views must have the same images and classes"
+    check_shape("transformed_maps", transformed_maps, *expected.shape[:2], "H", "W", hint=hint)
+    observed = at_least_float32(transformed_maps)
+    area = transform.mask(maps).to(expected.dtype)
+    for axis in (2, 3):
+        if expected.shape[axis] != observed.shape[axis]:
+            ours, theirs, length = _overlaps(expected, observed, axis)
+            expected = expected.index_select(axis, ours)
+            observed = observed.index_select(axis, theirs)
+            area = area.index_select(axis, ours) * (length[:, None] if axis == 2 else length)
+    expected, observed, area = (_by_image(cells, maps) for cells in (expected, observed, area))
+    # Areas are whole numbers, so the clamp changes only an empty one.
+    return expected, observed, area / area.sum(2, keepdim=True).clamp_min(1)
+
+
+def _by_image(cells: Tensor, maps: Tensor) -> Tensor:
+    """Join the tiles of each image, if it has several: (B·T, K, H, W) → (B, K, T·H·W)."""
+    tiles = cells.shape[0] // max(maps.shape[0], 1)
+    return cells.unflatten(0, (maps.shape[0], max(tiles, 1))).transpose(1, 2).flatten(2)
 
 
 def _overlaps(first: Tensor, second: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:

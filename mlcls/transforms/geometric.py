@@ -1,10 +1,12 @@
-"""The fixed view transforms of Guo et al., CVPR 2019."""
+"""The fixed view transforms: those of Guo et al., CVPR 2019, and tiles."""
 
 import math
 
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
+from mlcls._checks import check_shape, check_sizes
 from mlcls._precision import at_least_float32
 from mlcls.transforms._inputs import check_images
 from mlcls.transforms.base import ViewTransform
@@ -74,28 +76,34 @@ class Scale(ViewTransform):
     compares maps of different sizes exactly.
 
     Args:
-        factor: The new side over the old one, such as the paper's `192 / 224`. Sides are rounded
-            to whole pixels. Keep them multiples of the backbone's stride, so that the cells of
-            both views tile their images.
+        factor: The new side over the old one, such as the paper's `192 / 224`.
+        multiple_of: Each new side is rounded to the nearest positive multiple of this. Pass the
+            backbone's stride or patch size, so that the cells of both views tile their images.
 
     Examples:
         >>> import torch
         >>> from mlcls.transforms import Scale
         >>> Scale(192 / 224)(torch.rand(2, 3, 224, 448)).shape
         torch.Size([2, 3, 192, 384])
+        >>> Scale(192 / 224, multiple_of=14)(torch.rand(2, 3, 224, 448)).shape
+        torch.Size([2, 3, 196, 378])
     """
 
-    def __init__(self, factor: float) -> None:
+    multiple_of = 1
+
+    def __init__(self, factor: float, *, multiple_of: int = 1) -> None:
         super().__init__()
+        check_sizes(multiple_of=multiple_of)
         if not 0 < factor <= 16:
             raise ValueError(
                 f"expected factor in (0, 16], got {factor!r}; it is a ratio, such as 192 / 224"
             )
-        self.factor = factor
+        self.factor, self.multiple_of = factor, int(multiple_of)
 
     def forward(self, images: Tensor) -> Tensor:
         check_images(images)
-        size = [max(1, round(side * self.factor)) for side in images.shape[2:]]
+        step = self.multiple_of
+        size = [max(1, round(side * self.factor / step)) * step for side in images.shape[2:]]
         resized = F.interpolate(at_least_float32(images), size, mode="bilinear", antialias=True)
         return resized.to(images.dtype)
 
@@ -103,7 +111,54 @@ class Scale(ViewTransform):
         return maps
 
     def extra_repr(self) -> str:
-        return f"factor={self.factor:g}"
+        return f"factor={self.factor:g}, multiple_of={self.multiple_of}"
+
+
+class Tile(ViewTransform):
+    """Cut each image into equal tiles, which the network then sees apart.
+
+    Jo and Yu, "Puzzle-CAM", ICIP 2021. The batch grows: each image's tiles follow one another, in
+    reading order. The consistency loss joins their maps again, and compares them with the maps of
+    the whole image.
+
+    Args:
+        rows: The number of tiles from top to bottom. It must divide the images' height.
+        columns: The number from left to right. It must divide their width.
+
+    Shapes:
+        (B, C, H, W) → (B·rows·columns, C, H / rows, W / columns)
+
+    Examples:
+        >>> import torch
+        >>> from mlcls.transforms import Tile
+        >>> Tile()(torch.tensor([[[[1, 2, 3, 4], [5, 6, 7, 8]]]])).flatten(1).tolist()
+        [[1, 2], [3, 4], [5, 6], [7, 8]]
+    """
+
+    def __init__(self, rows: int = 2, columns: int = 2) -> None:
+        super().__init__()
+        check_sizes(rows=rows, columns=columns)
+        self.rows, self.columns = int(rows), int(columns)
+
+    def forward(self, images: Tensor) -> Tensor:
+        check_shape("images", images, "B", "C", "H", "W", hint="pass a batch, such as image[None]")
+        height, width = images.shape[2:]
+        if height % self.rows or width % self.columns:
+            raise ValueError(
+                f"expected sides that divide into {self.rows} × {self.columns} tiles, got "
+                f"{height} × {width}; resize the images first"
+            )
+        return rearrange(images, "b d (r h) (c w) -> (b r c) d h w", r=self.rows, c=self.columns)
+
+    def on_maps(self, maps: Tensor) -> Tensor:
+        # A cut may run through a cell. Repeating the cells moves it onto an edge, exactly.
+        for axis, parts in ((2, self.rows), (3, self.columns)):
+            if maps.shape[axis] % parts:
+                maps = maps.repeat_interleave(parts, axis)
+        return self(maps)
+
+    def extra_repr(self) -> str:
+        return f"rows={self.rows}, columns={self.columns}"
 
 
 class Translate(ViewTransform):

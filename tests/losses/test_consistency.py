@@ -16,6 +16,7 @@ from mlcls.transforms import (
     RandomAffine,
     Rotate90,
     Scale,
+    Tile,
     Translate,
     VerticalFlip,
 )
@@ -71,6 +72,70 @@ def test_across_sizes_it_equals_the_least_common_multiple_form(first, second):
 
     criterion = AttentionConsistencyLoss(Compose([Scale(0.5), FLIP]))
     assert_close(criterion(maps, other), F.mse_loss(enlarge(maps).flip(-1), enlarge(other)))
+
+
+def by_its_peak(maps):
+    return maps.relu() / maps.amax((2, 3), keepdim=True).clamp_min(1e-5)
+
+
+def joined(tiles, rows, columns):
+    images = [
+        torch.cat([torch.cat(list(row), dim=2) for row in image.split(columns)], dim=1)
+        for image in tiles.split(rows * columns)
+    ]
+    return torch.stack(images)
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize(("distance", "oracle"), [("squared", F.mse_loss), ("absolute", F.l1_loss)])
+@given(grids, grids, st.integers(1, 3), st.integers(1, 3))
+def test_every_form_equals_the_distance_of_the_joined_and_enlarged_maps(
+    distance, oracle, normalize, first, second, rows, columns
+):
+    maps = torch.randn(2, 3, *first).double()
+    tiles = torch.randn(2 * rows * columns, 3, *second).double()
+    pair = [maps.flip(-1), joined(tiles, rows, columns)]
+    size = list(map(math.lcm, *(m.shape[2:] for m in pair)))
+    pair = [F.interpolate(by_its_peak(m) if normalize else m, size, mode="area") for m in pair]
+    transform = Compose([FLIP, Tile(rows, columns)])
+    criterion = AttentionConsistencyLoss(transform, distance=distance, normalize=normalize)
+    target = torch.tensor([[1, 0, 1], [0, 1, 0]]).bool()
+    assert_close(criterion(maps, tiles), oracle(*pair))
+    assert_close(criterion(maps, tiles, target), oracle(pair[0][target], pair[1][target]))
+
+
+@pytest.mark.parametrize("transform", [Tile(2, 3), Compose([Tile(), FLIP])], ids=["plain", "flip"])
+def test_only_a_network_that_looks_beyond_a_tile_pays_for_tiles(transform):
+    images = torch.randn(2, 3, 16, 24)
+    criterion = AttentionConsistencyLoss(transform, distance="absolute")
+    local = [F.max_pool2d(view, 4) for view in (images, transform(images))]
+    assert criterion(*local) == 0
+    assert criterion(*(maps - maps.mean((2, 3), keepdim=True) for maps in local)) > 0.01
+
+
+def test_normalized_maps_ignore_their_scale_and_a_peak_that_left_the_frame():
+    maps, shift = torch.rand(2, 3, 4, 4), Translate(right=1 / 4)
+    maps[..., 3] = 50
+    other = 7 * shift(maps)
+    other[..., 0] = 900
+    assert AttentionConsistencyLoss(shift, distance="absolute", normalize=True)(maps, other) < 1e-6
+
+
+@pytest.mark.parametrize("value", [0.0, -3.0, 1e-30])
+def test_normalized_maps_without_evidence_have_a_finite_gradient(value):
+    maps = torch.full((1, 2, 3, 3), value, requires_grad=True)
+    criterion = AttentionConsistencyLoss(Scale(1), distance="absolute", normalize=True)
+    loss = criterion(maps, torch.ones(1, 2, 1, 1))
+    assert loss.item() == pytest.approx(1)
+    assert torch.autograd.grad(loss, maps)[0].isfinite().all()
+
+
+def test_the_later_forms_pass_gradcheck_and_take_an_empty_batch():
+    maps = torch.randn(1, 2, 3, 4, dtype=torch.float64, requires_grad=True)
+    tiles = torch.randn(4, 2, 2, 2, dtype=torch.float64, requires_grad=True)
+    criterion = AttentionConsistencyLoss(Tile(), distance="absolute", normalize=True)
+    assert torch.autograd.gradcheck(criterion, (maps, tiles))
+    assert criterion(maps[:0], tiles[:0]) == 0
 
 
 def test_the_least_common_multiple_is_never_built():
@@ -172,7 +237,8 @@ def test_one_compiled_graph_serves_every_batch_size_and_draw():
 
     def step(maps, other, target):
         warped = AttentionConsistencyLoss(random_affine.draw(maps))(maps, other)
-        return criterion(maps, other, target) + warped
+        tiled = AttentionConsistencyLoss(Tile(), distance="absolute", normalize=True)
+        return criterion(maps, other, target) + warped + tiled(maps, other.repeat(4, 1, 1, 1))
 
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
     for batch in (2, 5, 7):
@@ -214,5 +280,9 @@ def test_bad_input_is_explained():
         criterion(maps, maps, -torch.ones(2, 2))
     with pytest.raises(ValueError, match="did you mean 'mean'"):
         AttentionConsistencyLoss(FLIP, reduction="means")
+    with pytest.raises(ValueError, match="'squared', 'absolute', got 'l1'"):
+        AttentionConsistencyLoss(FLIP, distance="l1")
+    with pytest.raises(ValueError, match=r"transformed_maps of shape \(8, 2, H, W\)"):
+        AttentionConsistencyLoss(Tile())(maps, maps)
     with pytest.raises(ValueError, match="outside"):
         AttentionConsistencyLoss(FLIP, ignore_index=0)

@@ -12,6 +12,7 @@ from mlcls.transforms import (
     RandomAffine,
     Rotate90,
     Scale,
+    Tile,
     Translate,
     VerticalFlip,
     ViewTransform,
@@ -52,6 +53,32 @@ def test_scale_resizes_images_as_pillow_does_and_leaves_maps(factor, size):
     expected = Image.fromarray(image[0, 0].numpy()).resize(size, Image.Resampling.BILINEAR)
     assert_close(Scale(factor)(image)[0, 0].numpy(), np.array(expected), atol=1e-5, rtol=0)
     assert Scale(factor).on_maps(image) is image
+
+
+@given(st.floats(0.01, 2), st.sampled_from([1, 14, 32]), st.integers(1, 99), st.integers(1, 99))
+def test_scale_takes_the_nearest_positive_multiple(factor, multiple, height, width):
+    scaled = Scale(factor, multiple_of=multiple)(torch.ones(1, 1, height, width))
+    allowed = range(multiple, 300, multiple)
+    for old, new in zip((height, width), scaled.shape[2:], strict=True):
+        assert new in allowed
+        assert abs(new - old * factor) < min(abs(side - old * factor) for side in allowed) + 1e-9
+
+
+def test_tiles_follow_their_image_in_reading_order():
+    images = torch.randn(2, 3, 4, 9)
+    expected = [
+        image[:, top : top + 2, left : left + 3]
+        for image in images
+        for top in (0, 2)
+        for left in (0, 3, 6)
+    ]
+    assert Tile(2, 3)(images).equal(torch.stack(expected))
+    with pytest.raises(ValueError, match="2 × 2 tiles, got 4 × 9; resize"):
+        Tile()(images)
+    with pytest.raises(ValueError, match="rows to be a positive integer"):
+        Tile(0)
+    with pytest.raises(ValueError, match="multiple_of to be a positive integer"):
+        Scale(0.5, multiple_of=0.5)
 
 
 @given(st.sampled_from([4, 7, 49]), st.integers(-3, 3), st.integers(-3, 3))
