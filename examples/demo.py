@@ -1,17 +1,20 @@
 """Train ADD-GCN from scratch on synthetic scenes, print its metrics and draw its class maps."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from scenes import NAMES, SIZE, Scenes, make_scenes
-from torch import nn
+from torch import Tensor, nn
 from tqdm import trange
 
 import mlcls
-from benchmarks.trainer.steps import PlainStep
-from benchmarks.trainer.training import Step
 from mlcls import plot
+
+# From a model, a batch of images and their targets to the loss.
+Step = Callable[[nn.Module, Tensor, Tensor], Tensor]
+BCE = mlcls.losses.BCELoss()
 
 
 def small_trunk() -> nn.Module:
@@ -24,6 +27,10 @@ def small_trunk() -> nn.Module:
             nn.ReLU(),
         ]
     return nn.Sequential(*layers)
+
+
+def plain_step(model: nn.Module, images: Tensor, targets: Tensor) -> Tensor:
+    return BCE(model(images).logits, targets)
 
 
 def fit(model: mlcls.Classifier, step: Step, scenes: Scenes, steps: int) -> None:
@@ -49,7 +56,7 @@ def main(arguments: list[str] | None = None) -> None:
     train, test = make_scenes(2000), make_scenes(400)
 
     model = mlcls.Classifier(small_trunk(), mlcls.create_head("add_gcn", 48, len(NAMES), width=32))
-    fit(model, PlainStep(mlcls.losses.BCELoss()), train, args.steps)
+    fit(model, plain_step, train, args.steps)
 
     with torch.no_grad():
         out = model(test.images)
