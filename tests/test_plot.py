@@ -26,9 +26,9 @@ NAMES = ["cat", "dog", "bus"]
 ODD_NAMES = [r"$\nonsense{$", "_hidden", "$5_or_$10"]
 STATISTICS = {"mean": (0.4, 0.5, 0.6), "std": (0.2, 0.3, 0.4)}
 FIGURES = {
-    "heatmaps": lambda images, maps, names: plot.heatmaps(images, maps, names=names),
+    "heatmaps": lambda images, maps, names: plot.heatmaps(images, maps, class_names=names),
     "consistency": lambda images, maps, names: plot.consistency(
-        images, maps, maps, RandomAffine(degrees=20).draw(images), names=names, top=3
+        images, maps, maps, RandomAffine(degrees=20).draw(images), class_names=names, top_k=3
     ),
     "label_graph": lambda images, maps, names: plot.label_graph(maps[0, :, 0, :3], names),
     "average_precision": lambda images, maps, names: plot.average_precision(
@@ -69,7 +69,9 @@ def test_any_tensor_is_drawn_and_odd_names_stay_text(name, device):
 def test_heatmaps_show_each_images_top_classes_with_their_scores():
     images, maps = torch.rand(2, 3, 8, 12), torch.randn(2, 3, 8, 12)
     scores = torch.tensor([[0.1, 0.9, 0.5], [0.75, 0.0, 0.25]])
-    figure = plot.heatmaps(normalised(images), maps, scores, names=NAMES, top=2, **STATISTICS)
+    figure = plot.heatmaps(
+        normalised(images), maps, scores, class_names=NAMES, top_k=2, **STATISTICS
+    )
     assert titles(figure) == ["", "dog 0.90", "bus 0.50", "", "cat 0.75", "bus 0.25"]
     assert_close(photo(figure.axes[3]), images[1])
     shown = maps[1, 2]
@@ -101,8 +103,21 @@ def test_heat_lands_on_its_cell_whatever_the_users_settings():
 )
 def test_classes_are_chosen_by_mean_name_or_index(classes, expected):
     maps = torch.tensor([0.0, 2, 1])[:, None, None].expand(2, 3, 2, 2)
-    figure = plot.heatmaps(torch.rand(2, 3, 8, 8), maps, names=NAMES, classes=classes)
+    figure = plot.heatmaps(torch.rand(2, 3, 8, 8), maps, class_names=NAMES, classes=classes)
     assert [title for title in titles(figure) if title] == expected
+
+
+def test_the_older_keywords_still_work():
+    images, maps = torch.rand(1, 3, 8, 8), torch.tensor([0.0, 2, 1]).view(1, 3, 1, 1)
+    assert titles(plot.heatmaps(images, maps, names=NAMES, top=2)) == ["", "dog", "bus"]
+    twins = plot.consistency(images, maps, maps, HorizontalFlip(), names=NAMES, top=2)
+    assert titles(twins)[::3] == ["dog", "bus"]
+    for function, values in (
+        (plot.label_graph, torch.eye(3)),
+        (plot.average_precision, torch.ones(3)),
+    ):
+        ticks = function(values, names=NAMES).axes[0].get_yticklabels()
+        assert [tick.get_text() for tick in ticks] == NAMES
 
 
 def test_a_constant_map_has_no_heat():
@@ -188,19 +203,23 @@ def test_eighty_long_names_neither_overlap_nor_leave_the_figure(function, shape)
         ({"maps": torch.rand(1, 3, 2, 2)}, "slice the images and the maps alike"),
         ({"maps": torch.full((2, 3, 2, 2), torch.nan)}, "finite maps"),
         ({"scores": torch.rand(2, 4)}, "one score per map"),
-        ({"names": NAMES[:2]}, "expected 3 names"),
+        ({"class_names": NAMES[:2]}, "expected 3 class_names"),
         ({"classes": ["dgo"]}, "nearest is 'dog'"),
         ({"classes": "dog"}, "a list"),
         ({"classes": [3]}, "from 0 to 2"),
         ({"classes": torch.tensor([True, False, True])}, "multi-hot"),
-        ({"classes": [0], "top": 2}, "either classes or top"),
+        ({"classes": [0], "top_k": 2}, "either classes or top"),
         ({"mean": (0.5,)}, "both mean and std"),
         ({"mean": (0.5, 0.5), "std": (1,)}, "one value per channel"),
         ({"images": torch.rand(65, 3, 2, 2), "maps": torch.rand(65, 3, 1, 1)}, "at most 256"),
     ],
 )
 def test_bad_input_to_heatmaps_is_explained(change, message):
-    arguments = {"images": torch.rand(2, 3, 8, 8), "maps": torch.rand(2, 3, 2, 2), "names": NAMES}
+    arguments = {
+        "images": torch.rand(2, 3, 8, 8),
+        "maps": torch.rand(2, 3, 2, 2),
+        "class_names": NAMES,
+    }
     with pytest.raises(ValueError, match=message):
         plot.heatmaps(**arguments | change)
 

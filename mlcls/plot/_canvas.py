@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
+
+from mlcls._checks import checked_class_names
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,17 +21,11 @@ def new_figure(width: float, height: float) -> Figure:
     return NotebookFigure(figsize=(width, height), layout="constrained")
 
 
-def class_names(names: Sequence[str] | None, count: int) -> list[str]:
+def names_or_numbers(class_names: Sequence[str] | None, count: int) -> list[str]:
     """One name per class, by default its index."""
-    if names is None:
+    if class_names is None:
         return [f"class {index}" for index in range(count)]
-    if isinstance(names, str | Set | Mapping):
-        raise TypeError(
-            f"expected names to be a list of strings in class order, got {type(names).__name__}"
-        )
-    if len(names) != count:
-        raise ValueError(f"expected {count} names, one per class in order, got {len(names)}")
-    return [str(name) for name in names]
+    return checked_class_names(class_names, count, to_show=True)
 
 
 def shortened(name: str, length: int) -> str:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from mlcls._checks import check_shape
-from mlcls.plot._canvas import PLAIN_TEXT, class_names, new_figure, shortened
+from mlcls._checks import also_spelled, check_shape
+from mlcls.plot._canvas import PLAIN_TEXT, names_or_numbers, new_figure, shortened
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -21,7 +21,8 @@ _NAME_LENGTH = 40
 _LINE, _LETTER = 0.15, 0.075
 
 
-def label_graph(graph: Tensor, names: Sequence[str] | None = None) -> Figure:
+@also_spelled(names="class_names")
+def label_graph(graph: Tensor, class_names: Sequence[str] | None = None) -> Figure:
     """A label graph as a matrix, with receivers as rows and senders as columns.
 
     The figure grows with the number of labels, so that every name stays legible. A graph with
@@ -29,7 +30,7 @@ def label_graph(graph: Tensor, names: Sequence[str] | None = None) -> Figure:
 
     Args:
         graph: `(K, K)`, with at most 256 labels.
-        names: The K class names.
+        class_names: The K class names.
 
     Examples:
         >>> import torch
@@ -41,7 +42,7 @@ def label_graph(graph: Tensor, names: Sequence[str] | None = None) -> Figure:
     check_shape("graph", graph, "K", "K", hint="for one graph per image, pass adjacency[0]")
     count = len(graph)
     check_shape("graph", graph, count, count, hint="a label graph is square")
-    labels = _labels(names, count, "graph[chosen][:, chosen]")
+    labels = _labels(class_names, count, "graph[chosen][:, chosen]")
     weights = graph.detach().cpu().double()
     limit = weights.nan_to_num(0, 0, 0).abs().max().item() or 1
     signed = bool((weights < 0).any())
@@ -66,13 +67,14 @@ def label_graph(graph: Tensor, names: Sequence[str] | None = None) -> Figure:
     return figure
 
 
-def average_precision(ap: Tensor, names: Sequence[str] | None = None) -> Figure:
+@also_spelled(names="class_names")
+def average_precision(ap: Tensor, class_names: Sequence[str] | None = None) -> Figure:
     """Per-class average precision as bars, best first, with a line at the mean.
 
     Args:
         ap: `(K,)` in [0, 1], from `mlcls.metrics.average_precision`, with at most 256 labels.
             NaN marks a class without positives, which comes last and is left out of the mean.
-        names: The K class names.
+        class_names: The K class names.
 
     Examples:
         >>> import torch
@@ -81,7 +83,7 @@ def average_precision(ap: Tensor, names: Sequence[str] | None = None) -> Figure:
         'Average precision (%), mean 70.0'
     """
     check_shape("ap", ap, "K", hint="pass what mlcls.metrics.average_precision returns")
-    labels = _labels(names, len(ap), "ap[chosen]")
+    labels = _labels(class_names, len(ap), "ap[chosen]")
     ap = ap.detach().cpu().double()
     if (outside := ap[(ap < 0) | (ap > 1)]).numel():
         raise ValueError(f"expected ap in [0, 1], got {outside[0]:g}; divide percentages by 100")
@@ -109,10 +111,10 @@ def average_precision(ap: Tensor, names: Sequence[str] | None = None) -> Figure:
     return figure
 
 
-def _labels(names: Sequence[str] | None, count: int, subset: str) -> list[str]:
+def _labels(class_names: Sequence[str] | None, count: int, subset: str) -> list[str]:
     if not 1 <= count <= MAX_LABELS:
         raise ValueError(
             f"expected 1 to {MAX_LABELS} labels in one figure, got {count}; "
             f"plot some of them, as {subset}"
         )
-    return [shortened(name, _NAME_LENGTH) for name in class_names(names, count)]
+    return [shortened(name, _NAME_LENGTH) for name in names_or_numbers(class_names, count)]

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from mlcls._checks import check_shape, check_sizes
-from mlcls.plot._canvas import class_names
+from mlcls._checks import also_spelled, check_shape, check_sizes
+from mlcls.plot._canvas import names_or_numbers
 from mlcls.plot._panels import (
     Statistic,
     caption,
@@ -30,15 +30,16 @@ if TYPE_CHECKING:
 Classes = Sequence[int | str] | Tensor | None
 
 
+@also_spelled(names="class_names", top="top_k")
 @torch.no_grad()
 def heatmaps(
     images: Tensor,
     maps: Tensor,
     scores: Tensor | None = None,
     *,
-    names: Sequence[str] | None = None,
+    class_names: Sequence[str] | None = None,
     classes: Classes = None,
-    top: int | None = None,
+    top_k: int | None = None,
     mean: Statistic = None,
     std: Statistic = None,
 ) -> Figure:
@@ -52,10 +53,10 @@ def heatmaps(
         maps: `(B, K, h, w)`.
         scores: `(B, K)`, printed as given: pass `logits.sigmoid()` or `logits.softmax(1)`. They
             rank the classes; without them, the maps' means do.
-        names: The K class names.
+        class_names: The K class names.
         classes: The classes to show: a list of names or indices, or a tensor of indices, which
             may be `(B, C)` to give each image its own.
-        top: Without `classes`, how many of the best to show. The default is 3.
+        top_k: Without `classes`, how many of the best to show. The default is 3.
         mean: The mean that the images were normalised with, such as `model.backbone.mean`.
         std: Their deviation. Without the two, an image that leaves [0, 1] is squeezed into it.
 
@@ -63,12 +64,13 @@ def heatmaps(
         >>> import torch
         >>> from mlcls import plot
         >>> images, maps = torch.rand(2, 3, 64, 64), torch.randn(2, 3, 4, 4)
-        >>> figure = plot.heatmaps(images, maps, names=["cat", "dog", "bus"], classes=["dog"])
+        >>> names = ["cat", "dog", "bus"]
+        >>> figure = plot.heatmaps(images, maps, class_names=names, classes=["dog"])
         >>> [panel.get_title() for panel in figure.axes]
         ['', 'dog', '', 'dog']
     """
     check_batch(images, "maps", maps)
-    chosen = _choose(maps, scores, names, classes, top, default_top=3)
+    chosen = _choose(maps, scores, class_names, classes, top_k, default_top_k=3)
     figure, axes = panel_grid(len(images), 1 + len(chosen[0]), images)
     for b, photo in enumerate(to_photos(images, mean, std)):
         show_photo(axes[b, 0], photo)
@@ -77,6 +79,7 @@ def heatmaps(
     return figure
 
 
+@also_spelled(names="class_names", top="top_k")
 @torch.no_grad()
 def consistency(
     images: Tensor,
@@ -85,9 +88,9 @@ def consistency(
     transform: ViewTransform,
     *,
     scores: Tensor | None = None,
-    names: Sequence[str] | None = None,
+    class_names: Sequence[str] | None = None,
     classes: Classes = None,
-    top: int | None = None,
+    top_k: int | None = None,
     mean: Statistic = None,
     std: Statistic = None,
 ) -> Figure:
@@ -102,9 +105,9 @@ def consistency(
         transformed_maps: M(T(I)), `(B, K, h′, w′)`.
         transform: T.
         scores: As in `heatmaps`.
-        names: As in `heatmaps`.
+        class_names: As in `heatmaps`.
         classes: As in `heatmaps`.
-        top: As in `heatmaps`, but the default is 1.
+        top_k: As in `heatmaps`, but the default is 1.
         mean: As in `heatmaps`.
         std: As in `heatmaps`.
 
@@ -119,7 +122,7 @@ def consistency(
     """
     check_transform(transform)
     check_batch(images, "maps", maps)
-    chosen = _choose(maps, scores, names, classes, top, default_top=1)
+    chosen = _choose(maps, scores, class_names, classes, top_k, default_top_k=1)
     rows = [(b, k, title) for b, row in enumerate(chosen) for k, title in row]
     figure, axes = panel_grid(len(rows), 3, images)
     error = transform.squared_error(maps, transformed_maps)
@@ -190,23 +193,23 @@ def attention_views(
 def _choose(
     maps: Tensor,
     scores: Tensor | None,
-    names: Sequence[str] | None,
+    class_names: Sequence[str] | None,
     classes: Classes,
-    top: int | None,
-    default_top: int,
+    top_k: int | None,
+    default_top_k: int,
 ) -> list[list[tuple[int, str]]]:
     """For each image, the index and the caption of each class to show."""
     batch, count = maps.shape[:2]
-    names = class_names(names, count)
+    names = names_or_numbers(class_names, count)
     if scores is not None:
         check_shape("scores", scores, batch, count, hint="there is one score per map")
     if classes is None:
-        top = default_top if top is None else top
-        check_sizes(top=top)
+        top_k = default_top_k if top_k is None else top_k
+        check_sizes(top_k=top_k)
         ranking = maps.float().mean((2, 3)) if scores is None else scores
-        rows = ranking.argsort(dim=1, descending=True, stable=True)[:, :top].tolist()
-    elif top is not None:
-        raise ValueError("expected either classes or top, got both")
+        rows = ranking.argsort(dim=1, descending=True, stable=True)[:, :top_k].tolist()
+    elif top_k is not None:
+        raise ValueError("expected either classes or top_k, got both")
     elif isinstance(classes, Tensor) and classes.ndim == 2:
         check_shape("classes", classes, batch, "C", hint="there is one row per image")
         rows = [_indices(row, names) for row in classes]
@@ -226,7 +229,7 @@ def _indices(classes: Sequence[int | str] | Tensor, names: list[str]) -> list[in
         if isinstance(item, str):
             if item not in names:
                 raise ValueError(
-                    f"expected classes to be among the names, got {item!r}; "
+                    f"expected classes to be among the class_names, got {item!r}; "
                     f"the nearest is {get_close_matches(item, names, n=1, cutoff=0)[0]!r}"
                 )
         elif isinstance(item, bool | float) or item not in range(len(names)):
