@@ -21,7 +21,7 @@ def tiny(head="avg_pool", **options):
         (lambda: tiny()(torch.zeros(1, 3, 32, 32, dtype=torch.uint8)), "uint8; scale them"),
         (lambda: losses.BCELoss()(TARGETS, LOGITS), "targets come second"),
         (lambda: metrics.multilabel_metrics(TARGETS, LOGITS), "targets come second"),
-        (lambda: metrics.multilabel_metrics(LOGITS.numpy(), TARGETS), "torch.from_numpy"),
+        (lambda: losses.BCELoss()(LOGITS.numpy(), TARGETS), "torch.from_numpy"),
         (lambda: metrics.predict_labels(LOGITS, None), "class_names to be a list"),
         (
             lambda: metrics.MultiLabelMetrics(3).update(

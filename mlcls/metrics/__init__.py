@@ -3,24 +3,31 @@
 from mlcls.metrics.accumulator import MultiLabelMetrics
 from mlcls.metrics.accuracy import top_k_accuracy
 from mlcls.metrics.bootstrap import Comparison, paired_bootstrap
+from mlcls.metrics.calibration import Calibration, calibrate
+from mlcls.metrics.errors import Errors, worst_errors
 from mlcls.metrics.inconsistency import attention_inconsistency
 from mlcls.metrics.pointing import pointing_game
-from mlcls.metrics.ranking import average_precision, mean_average_precision
+from mlcls.metrics.ranking import average_precision, mean_average_precision, roc_auc
 from mlcls.metrics.report import Report
 from mlcls.metrics.summary import multilabel_metrics
 from mlcls.metrics.thresholds import predict_labels, tune_thresholds
 
 __all__ = [
+    "Calibration",
     "Comparison",
+    "Errors",
     "MultiLabelMetrics",
     "Report",
     "attention_inconsistency",
     "average_precision",
+    "calibrate",
     "mean_average_precision",
     "multilabel_metrics",
     "paired_bootstrap",
     "pointing_game",
     "predict_labels",
+    "roc_auc",
     "top_k_accuracy",
     "tune_thresholds",
+    "worst_errors",
 ]

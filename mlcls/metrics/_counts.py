@@ -29,19 +29,16 @@ class Counts(NamedTuple):
         return ratio(2 * self.hits, self.predicted + self.positives)
 
     @property
-    def jaccard(self) -> np.ndarray:
-        return ratio(self.hits, self.predicted + self.positives - self.hits)
-
-    @property
     def balanced_accuracy(self) -> np.ndarray:
         negatives = self.known - self.positives
         false_alarms = self.predicted - self.hits
         return (self.recall + ratio(negatives - false_alarms, negatives)) / 2
 
     def mean(self, values: np.ndarray) -> float:
-        """Average over the classes or images about which anything is known."""
+        """Average over the classes or images about which anything is known, leaving out NaN."""
+        counted = values[(self.known > 0) & ~np.isnan(values)]
         # An exact sum does not depend on how the rows were ordered or shared among ranks.
-        return float(ratio(math.fsum(values), int(np.count_nonzero(self.known))))
+        return float(ratio(math.fsum(counted), len(counted)))
 
 
 def count(predicted: np.ndarray, labels: np.ndarray, *, axis: int) -> np.ndarray:
@@ -51,9 +48,11 @@ def count(predicted: np.ndarray, labels: np.ndarray, *, axis: int) -> np.ndarray
     return np.stack([mask.sum(axis, dtype=np.int32) for mask in masks]).astype(np.int64)
 
 
-def ratio(part: np.ndarray | float, whole: np.ndarray | float) -> np.ndarray:
-    """A quotient that is 0 when there is nothing to divide by."""
-    return part / np.where(whole == 0, 1, whole)
+def ratio(
+    part: np.ndarray | float, whole: np.ndarray | float, zero_division: float = 0
+) -> np.ndarray:
+    """A quotient that is `zero_division` when there is nothing to divide by."""
+    return np.where(whole == 0, zero_division, part / np.where(whole == 0, 1, whole))
 
 
 def class_scores(classes: Counts) -> dict[str, float]:
@@ -70,10 +69,14 @@ def class_scores(classes: Counts) -> dict[str, float]:
     }
 
 
-def image_scores(images: Counts) -> dict[str, float]:
-    precision, recall = images.mean(images.precision), images.mean(images.recall)
+def image_scores(images: Counts, zero_division: float) -> dict[str, float]:
+    either = images.predicted + images.positives - images.hits
+    accuracy, precision, recall = (
+        images.mean(ratio(images.hits, whole, zero_division))
+        for whole in (either, images.predicted, images.positives)
+    )
     return {
-        "image_accuracy": images.mean(images.jaccard),
+        "image_accuracy": accuracy,
         "image_precision": precision,
         "image_recall": recall,
         "image_F1": _harmonic_mean(precision, recall),

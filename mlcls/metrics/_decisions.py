@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
-Threshold = float | Sequence[float] | Tensor | None
+from mlcls.metrics._arrays import Array, to_tensor
+
+Threshold = float | Sequence[float] | Array | None
 
 
 def even_odds(from_logits: bool) -> float:
@@ -18,7 +19,7 @@ def even_odds(from_logits: bool) -> float:
 
 def per_class_thresholds(threshold: Threshold, num_classes: int, from_logits: bool) -> np.ndarray:
     """Check a user's threshold, and copy it for each class."""
-    given = even_odds(from_logits) if threshold is None else threshold
+    given = even_odds(from_logits) if threshold is None else to_tensor("threshold", threshold)
     values = torch.as_tensor(given, dtype=torch.float64, device="cpu").detach().numpy()
     if values.shape not in ((), (num_classes,)):
         raise ValueError(
@@ -57,15 +58,3 @@ def among_top(scores: np.ndarray, k: int) -> np.ndarray:
     higher, tied = scores > last, scores == last
     places_left = k - higher.sum(1, keepdims=True)
     return higher | (tied & (tied.cumsum(1) <= places_left))
-
-
-def checked_names(class_names: Sequence[str], num_classes: int) -> tuple[str, ...]:
-    """Require one name for each class."""
-    if isinstance(class_names, str | dict | set | frozenset | None):
-        raise TypeError(
-            f"expected class_names to be a list in class order, got {type(class_names).__name__}"
-        )
-    names = tuple(map(str, class_names))
-    if len(names) != num_classes:
-        raise ValueError(f"expected {num_classes} class names, one per score, got {len(names)}")
-    return names

@@ -7,12 +7,12 @@ import numpy as np
 from mlcls.metrics._rows import Block
 
 
-def drop_repeats(parts: Sequence[tuple[Block, np.ndarray]]) -> list[Block]:
-    """Keep the first row of each sample index, or all rows if no indices were given."""
+def drop_repeats(parts: Sequence[tuple[Block, np.ndarray]]) -> tuple[list[Block], np.ndarray]:
+    """The first row of each sample index, with those indices; or all rows, if none were given."""
     blocks = [block for block, _ in parts]
     num_indices = sum(len(indices) for _, indices in parts)
     if num_indices == 0:
-        return blocks
+        return blocks, np.empty(0, np.int64)
     ends = np.cumsum([len(block.labels) for block in blocks])
     if num_indices != ends[-1]:
         raise ValueError(
@@ -30,10 +30,11 @@ def drop_repeats(parts: Sequence[tuple[Block, np.ndarray]]) -> list[Block]:
     ]
     _check_same_targets(indices[repeated], np.concatenate(labels))
     is_first = first_rows[sample] == np.arange(num_indices)
-    return [
+    kept = [
         block if keep.all() else Block(block.scores[keep], block.labels[keep])
         for block, keep in zip(blocks, np.split(is_first, ends[:-1]), strict=True)
     ]
+    return kept, indices[is_first]
 
 
 def _check_same_targets(indices: np.ndarray, labels: np.ndarray) -> None:

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from mlcls._checks import check_shape
 from mlcls._precision import at_least_float32
-from mlcls._targets import TARGET_RULE, check_ignore_index
+from mlcls._targets import NAN_RULE, TARGET_RULE, check_ignore_index
+from mlcls.metrics._arrays import Array, to_host, to_tensor
 
-NEGATIVE, POSITIVE, UNKNOWN, INVALID = 0, 1, 2, 3
+NEGATIVE, POSITIVE, UNKNOWN, INVALID, NAN = range(5)
 SCORES_PER_BLOCK = 2**18
 SCORES_PER_TRANSPOSE = 2**22
 FEW_VALUES = 8  # More than hard, smoothed and unknown targets take together.
@@ -28,12 +29,21 @@ class Block(NamedTuple):
     labels: np.ndarray
 
 
-def check_pair(scores: Tensor, target: Tensor, num_classes: int | str = "K") -> None:
-    """Require scores and targets of the same shape (N, K)."""
+def checked_pair(
+    scores: Array, target: Array, num_classes: int | str = "K"
+) -> tuple[Tensor, Tensor]:
+    """Scores and targets as tensors of the same shape (N, K)."""
+    scores, target = to_tensor("scores", scores), to_tensor("target", target)
     check_shape("scores", scores, "N", num_classes, hint="pass one row of logits per image")
     check_shape("target", target, *scores.shape, hint="pass a 0 or 1 for each score")
     if scores.shape[1] == 0:
         raise ValueError(f"expected scores for at least one class, got {tuple(scores.shape)}")
+    return scores, target
+
+
+def check_any_image(count: int) -> None:
+    if count == 0:
+        raise ValueError("expected at least one image, got none; is the data loader empty?")
 
 
 def check_scores(scores: np.ndarray, *, from_logits: bool = True, name: str = "scores") -> None:
@@ -56,9 +66,10 @@ def check_scores(scores: np.ndarray, *, from_logits: bool = True, name: str = "s
 def check_block(block: Block, *, from_logits: bool = True) -> None:
     """Refuse bad scores, and the targets that `encode` marked."""
     check_scores(block.scores, from_logits=from_logits)
-    if block.labels.max(initial=NEGATIVE) == INVALID:
-        column = np.argwhere(block.labels == INVALID)[0, 1]
-        raise ValueError(f"class {column} has an invalid target: {TARGET_RULE}")
+    if (worst := block.labels.max(initial=NEGATIVE)) >= INVALID:
+        column = np.argwhere(block.labels == worst)[0, 1]
+        rule = NAN_RULE if worst == NAN else TARGET_RULE
+        raise ValueError(f"class {column} has an invalid target: {rule}")
 
 
 def class_indices(name: str, values: np.ndarray, num_classes: int) -> np.ndarray:
@@ -83,21 +94,17 @@ def encode(target: Tensor, ignore_index: int | None) -> Tensor:
     labels = target.clone().ge_(0.5)
     outside = target.clamp(0, 1).ne_(target)
     labels = labels.maximum(outside.mul_(INVALID))
+    labels.add_(target.clone().ne_(target), alpha=NAN - INVALID)  # only NaN differs from itself
     if ignore_index is not None:  # it lies outside [0, 1], so it has just been marked invalid
         labels.add_(target.clone().eq_(ignore_index), alpha=UNKNOWN - INVALID)
     return labels.to(torch.int8)
 
 
-def to_host(tensor: Tensor) -> np.ndarray:
-    """The values of any tensor in float32 or float64, for reading only."""
-    return at_least_float32(tensor.detach().cpu()).numpy()
-
-
 def to_blocks(
-    scores: Tensor, target: Tensor, ignore_index: int | None, *, from_logits: bool = True
+    scores: Array, target: Array, ignore_index: int | None, *, from_logits: bool = True
 ) -> list[Block]:
-    """Check a user's tensors and cut them into at least one block."""
-    check_pair(scores, target)
+    """Check a user's scores and targets, and cut them into at least one block."""
+    scores, target = checked_pair(scores, target)
     check_ignore_index(ignore_index)
     rows = rows_per_block(scores.shape[1])
     blocks = [
@@ -118,6 +125,11 @@ def _warn_if_swapped(scores: np.ndarray, target: Tensor) -> None:
             "pass the scores first, unlike in scikit-learn",
             stacklevel=4,
         )
+
+
+def pooled(blocks: Sequence[Block]) -> Block:
+    """All classes as one column."""
+    return Block(*(np.concatenate(arrays, axis=None) for arrays in zip(*blocks, strict=True)))
 
 
 def by_class(blocks: Sequence[Block]) -> Iterator[Block]:

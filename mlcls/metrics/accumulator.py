@@ -10,9 +10,18 @@ from torch import Tensor
 from mlcls._checks import check_shape, check_sizes
 from mlcls._distributed import gather_items
 from mlcls._targets import check_ignore_index
+from mlcls.metrics._arrays import Array, to_tensor
 from mlcls.metrics._decisions import Threshold, per_class_thresholds
 from mlcls.metrics._repeats import drop_repeats
-from mlcls.metrics._rows import Block, check_block, check_pair, encode, rows_per_block
+from mlcls.metrics._rows import (
+    UNKNOWN,
+    Block,
+    check_any_image,
+    check_block,
+    checked_pair,
+    encode,
+    rows_per_block,
+)
 from mlcls.metrics.ranking import Variant
 from mlcls.metrics.report import Report
 from mlcls.metrics.summary import Options, summarize
@@ -50,6 +59,8 @@ class MultiLabelMetrics:
             highest scores. `None` leaves them out.
         threshold_top_k: Whether those k must be above the threshold too.
         variant: The form of AP, as in `average_precision`.
+        zero_division: What 0/0 counts as in the `image_` scores, for an image with no true or no
+            predicted label: 0, 1, or NaN to leave the image out of that mean.
 
     Examples:
         >>> import torch
@@ -71,13 +82,16 @@ class MultiLabelMetrics:
         top_k: int | None = 3,
         threshold_top_k: bool = True,
         variant: Variant = "step",
+        zero_division: float = 0,
     ) -> None:
         check_sizes(num_classes=num_classes)
         check_ignore_index(ignore_index)
         self.num_classes = num_classes
         self.ignore_index = ignore_index
         thresholds = per_class_thresholds(threshold, num_classes, from_logits)
-        self._options = Options(thresholds, from_logits, top_k, threshold_top_k, variant).checked()
+        self._options = Options(
+            thresholds, from_logits, top_k, threshold_top_k, variant, zero_division
+        ).checked()
         self.reset()
 
     def reset(self) -> None:
@@ -89,7 +103,7 @@ class MultiLabelMetrics:
     # A compiled step would otherwise be traced again for each length of the lists.
     @torch.compiler.disable
     def update(
-        self, scores: Tensor, target: Tensor, *, indices: Tensor | Sequence[int] | None = None
+        self, scores: Array, target: Array, *, indices: Array | Sequence[int] | None = None
     ) -> None:
         """Add a copy of one batch.
 
@@ -102,7 +116,7 @@ class MultiLabelMetrics:
             indices: (B,) positions of the images in the dataset. Each is then counted once,
                 although `DistributedSampler` repeats some to even out the ranks.
         """
-        check_pair(scores, target, self.num_classes)
+        scores, target = checked_pair(scores, target, self.num_classes)
         if len(scores) == 0:
             return
         device = scores.device
@@ -131,12 +145,48 @@ class MultiLabelMetrics:
         Returns:
             A dict of floats in [0, 1] that prints as a table.
         """
+        blocks, _ = self._gather(all_ranks)
+        return summarize(blocks, self._options)
+
+    def gathered(self, *, all_ranks: bool = True) -> tuple[Tensor, Tensor]:
+        """A copy of the scores and targets that `compute` judges, for thresholds and the like.
+
+        With `indices`, each image comes once, in the order of the dataset. Without them, the rows
+        come as they were added, one rank after another.
+
+        Args:
+            all_ranks: As in `compute`: in a process group, every rank must make this call.
+
+        Returns:
+            Scores and targets, both (N, K) on the CPU. A target is 0, 1 or `ignore_index`.
+
+        Examples:
+            >>> import torch
+            >>> from mlcls.metrics import tune_thresholds
+            >>> metrics = MultiLabelMetrics(1)
+            >>> metrics.update(torch.tensor([[-1.0], [-3.0]]), torch.tensor([[1], [0]]))
+            >>> tune_thresholds(*metrics.gathered())
+            tensor([-2.])
+        """
+        blocks, indices = self._gather(all_ranks)
+        scores, labels = (np.concatenate(arrays) for arrays in zip(*blocks, strict=True))
+        if len(indices):
+            order = indices.argsort()
+            scores, labels = scores[order], labels[order]
+        target = labels.astype(np.float32)
+        if self.ignore_index is not None:
+            target[labels == UNKNOWN] = self.ignore_index
+        return torch.from_numpy(scores), torch.from_numpy(target)
+
+    def _gather(self, all_ranks: bool) -> tuple[list[Block], np.ndarray]:
+        """Every image once, checked and on the host, and their indices if any were given."""
         self._merge_recent()
         parts = [part for batch in self._merged for part in batch.on_host()]
         if all_ranks:
             device = self._merged[0].scores.device if self._merged else None
             parts = gather_items(parts, device=device)
         # Checking after the exchange makes all ranks raise together, and leaves none waiting.
+        check_any_image(len(parts))
         for block, _ in parts:
             if block.scores.shape[1] != self.num_classes:
                 raise ValueError(
@@ -144,7 +194,7 @@ class MultiLabelMetrics:
                     f"here and {block.scores.shape[1]} on another"
                 )
             check_block(block, from_logits=self._options.from_logits)
-        return summarize(drop_repeats(parts), self._options)
+        return drop_repeats(parts)
 
     def _merge_recent(self) -> None:
         """Join the latest batches, since many small tensors waste memory and fragment it."""
@@ -158,10 +208,10 @@ def _devices(batch: _Batch) -> list[torch.device]:
     return [tensor.device for tensor in batch]
 
 
-def _copy_indices(indices: Tensor | Sequence[int] | None, num_rows: int) -> Tensor:
+def _copy_indices(indices: Array | Sequence[int] | None, num_rows: int) -> Tensor:
     if indices is None:
         return torch.empty(0, dtype=torch.int64)
-    indices = torch.as_tensor(indices)
+    indices = torch.as_tensor(to_tensor("indices", indices))
     check_shape("indices", indices, num_rows, hint="pass each image's position in the dataset")
     if indices.is_floating_point() or indices.dtype == torch.bool:
         raise TypeError(f"expected integer indices, got {indices.dtype}")

@@ -1,14 +1,15 @@
 """Accuracy for single-label work, such as fine-grained classification."""
 
 import numpy as np
-from torch import Tensor
 
-from mlcls._checks import check_shape, check_sizes
-from mlcls.metrics._rows import check_scores, class_indices, to_host
+from mlcls._checks import also_spelled, check_shape, check_sizes
+from mlcls.metrics._arrays import Array, to_host, to_tensor
+from mlcls.metrics._rows import check_scores, class_indices
 
 
+@also_spelled(k="top_k")
 def top_k_accuracy(
-    scores: Tensor, target: Tensor, *, k: int = 1, ignore_index: int | None = None
+    scores: Array, target: Array, *, top_k: int = 1, ignore_index: int | None = None
 ) -> float:
     """The share of images whose class is among the k highest scores.
 
@@ -18,25 +19,31 @@ def top_k_accuracy(
     Args:
         scores: (N, K) logits, or anything else that is higher for a likelier class.
         target: (N,) class indices.
-        k: The number of guesses.
+        top_k: k, the number of guesses.
         ignore_index: The target value that marks an image to leave out.
 
     Examples:
         >>> import torch
         >>> logits, target = torch.tensor([[3.0, 2, 1], [3, 2, 1]]), torch.tensor([0, 1])
-        >>> top_k_accuracy(logits, target), top_k_accuracy(logits, target, k=2)
+        >>> top_k_accuracy(logits, target), top_k_accuracy(logits, target, top_k=2)
         (0.5, 1.0)
     """
+    scores, target = to_tensor("scores", scores), to_tensor("target", target)
     check_shape("scores", scores, "N", "K", hint="pass one row of logits per image")
     check_shape("target", target, len(scores), hint="pass class indices, as target.argmax(1)")
-    check_sizes(k=k)
+    check_sizes(top_k=top_k)
     values, classes = to_host(scores), to_host(target)
     check_scores(values)
+    if np.isnan(classes).any() or (ignore_index is not None and np.isnan(ignore_index)):
+        raise ValueError(
+            "expected class indices as the target and ignore_index, got NaN; if it means unknown, "
+            "use target.nan_to_num(-1) and pass ignore_index=-1"
+        )
     if ignore_index is not None:
         values, classes = values[classes != ignore_index], classes[classes != ignore_index]
     if len(classes) == 0:
         raise ValueError("expected at least one image with a known class, got none")
     classes = class_indices("target", classes, scores.shape[1])
     own = np.take_along_axis(values, classes[:, None], axis=1)
-    places_left = k - (values > own).sum(1)
+    places_left = top_k - (values > own).sum(1)
     return float(np.clip(places_left / (values == own).sum(1), 0, 1).mean())

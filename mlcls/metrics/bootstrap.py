@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlcls._checks import check_shape, check_sizes
+from mlcls.metrics._arrays import Array, to_tensor
 from mlcls.metrics._curve import count_from
-from mlcls.metrics._rows import POSITIVE, UNKNOWN, Block, by_class, check_pair, to_blocks
+from mlcls.metrics._rows import POSITIVE, UNKNOWN, Block, by_class, checked_pair, to_blocks
 from mlcls.metrics.ranking import ap_by_class
 
 RESAMPLES_AT_ONCE = 64
@@ -25,9 +26,9 @@ class Comparison(NamedTuple):
 
 
 def paired_bootstrap(
-    scores: Tensor,
-    baseline: Tensor,
-    target: Tensor,
+    scores: Array,
+    baseline: Array,
+    target: Array,
     *,
     ignore_index: int | None = None,
     num_resamples: int = 1000,
@@ -57,7 +58,8 @@ def paired_bootstrap(
         >>> 0 < low < difference < high
         True
     """
-    check_pair(scores, target)
+    scores, target = checked_pair(scores, target)
+    baseline = to_tensor("baseline", baseline)
     check_shape("baseline", baseline, *scores.shape, hint="score the same images with both models")
     check_sizes(num_resamples=num_resamples)
     if not 0 < confidence < 1:

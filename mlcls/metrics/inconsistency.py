@@ -5,6 +5,8 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from mlcls.metrics._arrays import Array, to_tensor
+
 
 @runtime_checkable
 class _ViewTransform(Protocol):
@@ -13,7 +15,7 @@ class _ViewTransform(Protocol):
 
 @torch.no_grad()
 def attention_inconsistency(
-    maps: Tensor, transformed_maps: Tensor, transform: _ViewTransform
+    maps: Array, transformed_maps: Array, transform: _ViewTransform
 ) -> Tensor:
     """The attention inconsistency of each image and class. Lower is better.
 
@@ -47,4 +49,6 @@ def attention_inconsistency(
             f"expected a ViewTransform as the third argument, got {type(transform).__name__}; "
             "pass the one that made the second view, such as HorizontalFlip() or a drawn warp"
         )
-    return transform.squared_error(maps, transformed_maps)
+    return transform.squared_error(
+        to_tensor("maps", maps), to_tensor("transformed_maps", transformed_maps)
+    )

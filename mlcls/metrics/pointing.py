@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from mlcls._checks import check_shape
-from mlcls.metrics._rows import check_scores, class_indices, to_host
+from mlcls.metrics._arrays import Array, to_host, to_tensor
+from mlcls.metrics._rows import check_scores, class_indices
 
 
 def pointing_game(
-    maps: Tensor,
-    boxes: Sequence[Tensor],
-    labels: Sequence[Tensor],
+    maps: Array,
+    boxes: Sequence[Array],
+    labels: Sequence[Array],
     *,
-    image_size: Sequence[int] | Sequence[Sequence[int]] | Tensor,
+    image_size: Sequence[int] | Sequence[Sequence[int]] | Array,
     tolerance: float = 0.0,
 ) -> Tensor:
     """Whether each class's map has its peak in a true box of that class.
@@ -45,6 +46,7 @@ def pointing_game(
         >>> pointing_game(maps, [boxes], [torch.tensor([0, 1])], image_size=(100, 200))
         tensor([[1., 0., nan]], dtype=torch.float64)
     """
+    maps = to_tensor("maps", maps)
     check_shape("maps", maps, "B", "K", "H", "W", hint="pass one map per image and class")
     num_images, num_classes, height, width = maps.shape
     if not len(boxes) == len(labels) == num_images:
@@ -62,8 +64,10 @@ def pointing_game(
         if len(boxes[image]) == len(labels[image]) == 0:
             continue
         x1, y1, x2, y2 = _corners(f"boxes[{image}]", boxes[image], size).T[..., None, None]
-        check_shape(f"labels[{image}]", labels[image], len(x1), hint="pass one class per box")
-        classes = class_indices(f"labels[{image}]", to_host(labels[image]), num_classes)
+        name = f"labels[{image}]"
+        box_labels = to_tensor(name, labels[image])
+        check_shape(name, box_labels, len(x1), hint="pass one class per box")
+        classes = class_indices(name, to_host(box_labels), num_classes)
         y = (np.arange(height)[:, None] + 0.5) * size[0] / height
         x = (np.arange(width) + 0.5) * size[1] / width
         near_box = np.hypot(x - x.clip(x1, x2), y - y.clip(y1, y2)) <= tolerance
@@ -83,8 +87,9 @@ def _image_sizes(image_size: object, num_images: int) -> np.ndarray:
     return np.broadcast_to(sizes, (num_images, 2))
 
 
-def _corners(name: str, boxes: Tensor, size: np.ndarray) -> np.ndarray:
+def _corners(name: str, boxes: Array, size: np.ndarray) -> np.ndarray:
     """Refuse boxes in another format, which would give a plausible but wrong score."""
+    boxes = to_tensor(name, boxes)
     check_shape(name, boxes, "n", 4, hint="pass corners x1, y1, x2, y2")
     corners = to_host(boxes).astype(float)
     ordered = (corners[:, :2] <= corners[:, 2:]).all(1)

@@ -1,4 +1,4 @@
-"""Average precision, which judges the order of the scores and needs no threshold."""
+"""Average precision and ROC AUC, which judge the order of the scores and need no threshold."""
 
 from collections.abc import Sequence
 from typing import Literal, get_args
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mlcls._checks import check_choice
+from mlcls.metrics._arrays import Array
 from mlcls.metrics._curve import Curve, curve
 from mlcls.metrics._rows import Block, by_class, to_blocks
 
@@ -15,7 +16,7 @@ Variant = Literal["step", "envelope", "11_point"]
 
 
 def average_precision(
-    scores: Tensor, target: Tensor, *, ignore_index: int | None = None, variant: Variant = "step"
+    scores: Array, target: Array, *, ignore_index: int | None = None, variant: Variant = "step"
 ) -> Tensor:
     """Average precision (AP) of each class.
 
@@ -48,7 +49,7 @@ def average_precision(
 
 
 def mean_average_precision(
-    scores: Tensor, target: Tensor, *, ignore_index: int | None = None, variant: Variant = "step"
+    scores: Array, target: Array, *, ignore_index: int | None = None, variant: Variant = "step"
 ) -> float:
     """The mean of `average_precision` over the classes that have a positive (mAP).
 
@@ -64,15 +65,40 @@ def mean_average_precision(
     return per_class.nanmean().item()
 
 
+def roc_auc(scores: Array, target: Array, *, ignore_index: int | None = None) -> Tensor:
+    """The area under each class's ROC curve (AUROC).
+
+    It is the share of (positive, negative) pairs in which the positive has the higher score. A tie
+    counts half, as in scikit-learn. Chance is 0.5, however rare the class.
+
+    Args:
+        scores: (N, K) logits, or anything else that is higher for a likelier label.
+        target: (N, K) in [0, 1]. A soft target counts as positive from 0.5 up.
+        ignore_index: The target value that marks an unknown label, which is left out.
+
+    Returns:
+        (K,) in [0, 1], float64 on the CPU. NaN for a class without positives or without negatives,
+        so take the mean with `nanmean()`.
+
+    Examples:
+        >>> import torch
+        >>> scores = torch.tensor([[4.0, 1.0], [3.0, 1.0], [2.0, 1.0], [1.0, 1.0]])
+        >>> roc_auc(scores, torch.tensor([[1, 0], [0, 0], [1, 0], [0, 0]]))
+        tensor([0.7500,    nan], dtype=torch.float64)
+    """
+    columns = by_class(to_blocks(scores, target, ignore_index))
+    return torch.from_numpy(np.array([roc_area(curve(column)) for column in columns]))
+
+
 def check_variant(variant: str) -> None:
     check_choice("variant", variant, get_args(Variant))
 
 
 def ap_by_class(blocks: Sequence[Block], variant: Variant) -> np.ndarray:
-    return np.array([_area(curve(column), variant) for column in by_class(blocks)])
+    return np.array([precision_recall_area(curve(column), variant) for column in by_class(blocks)])
 
 
-def _area(points: Curve, variant: Variant) -> float:
+def precision_recall_area(points: Curve, variant: Variant) -> float:
     num_positives = len(points.levels)
     if num_positives == 0:
         return np.nan
@@ -84,3 +110,12 @@ def _area(points: Curve, variant: Variant) -> float:
         needed = (np.arange(11) * num_positives + 9) // 10
         precision = precision[-np.maximum(needed, 1)]
     return precision.mean()
+
+
+def roc_area(points: Curve) -> float:
+    num_pairs = len(points.levels) * len(points.negatives)
+    if num_pairs == 0:
+        return np.nan
+    won = np.searchsorted(points.negatives, points.levels, "left").sum()
+    won_or_tied = np.searchsorted(points.negatives, points.levels, "right").sum()
+    return (won + won_or_tied) / (2 * num_pairs)

@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from mlcls._checks import check_choice
-from mlcls.metrics._decisions import checked_names
+from mlcls._checks import check_choice, checked_class_names
 
-_LABEL_SCORES = ("mAP", "CP", "CR", "CF1", "macro_F1", "OP", "OR", "OF1")
+_LABEL_SCORES = ("mAP", "AUROC", "CP", "CR", "CF1", "macro_F1", "OP", "OR", "OF1")
 _ATTRIBUTE_SCORES = ("mA", "image_accuracy", "image_precision", "image_recall", "image_F1")
 
 
@@ -18,7 +17,8 @@ class Report(dict[str, float]):
     It is a dict of Python floats in [0, 1], and prints in percent as a paper's results table.
 
     Attributes:
-        per_class: `"AP"`, `"precision"`, `"recall"`, `"F1"` and `"positives"`, each of shape (K,).
+        per_class: `"AP"`, `"AUROC"`, `"precision"`, `"recall"`, `"F1"` and `"positives"`, each of
+            shape (K,).
         num_images: The number of images that were counted.
 
     Examples:
@@ -29,9 +29,9 @@ class Report(dict[str, float]):
         >>> report["CP"]
         0.75
         >>> print(report.per_class_table(["cat", "dog"]))
-           AP  precision  recall     F1  positives  class
-        100.0      100.0   100.0  100.0          1  cat
-        100.0       50.0   100.0   66.7          1  dog
+           AP  AUROC  precision  recall     F1  positives  class
+        100.0  100.0      100.0   100.0  100.0          1  cat
+        100.0  100.0       50.0   100.0   66.7          1  dog
     """
 
     # All but the values are optional, as Lightning and others copy a mapping by calling its type.
@@ -64,8 +64,8 @@ class Report(dict[str, float]):
             sort_by: A key of `per_class`, to put the lowest values first.
         """
         classes = list(range(len(self.per_class["AP"])))
-        names = checked_names(
-            [str(k) for k in classes] if class_names is None else class_names, len(classes)
+        names = checked_class_names(
+            classes if class_names is None else class_names, len(classes), to_show=True
         )
         if sort_by is not None:
             check_choice("sort_by", sort_by, self.per_class)

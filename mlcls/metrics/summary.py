@@ -1,24 +1,26 @@
 """Every multi-label metric that the papers print, in one call."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from mlcls._checks import check_sizes
+from mlcls.metrics._arrays import Array
 from mlcls.metrics._counts import Counts, class_scores, count, image_scores
+from mlcls.metrics._curve import curve
 from mlcls.metrics._decisions import Threshold, above, among_top, per_class_thresholds
-from mlcls.metrics._rows import Block, check_pair, to_blocks
-from mlcls.metrics.ranking import Variant, ap_by_class, check_variant
+from mlcls.metrics._rows import Block, by_class, check_any_image, checked_pair, to_blocks
+from mlcls.metrics.ranking import Variant, check_variant, precision_recall_area, roc_area
 from mlcls.metrics.report import Report
 
 
 def multilabel_metrics(
-    scores: Tensor,
-    target: Tensor,
+    scores: Array,
+    target: Array,
     *,
     ignore_index: int | None = None,
     threshold: Threshold = None,
@@ -26,8 +28,9 @@ def multilabel_metrics(
     top_k: int | None = 3,
     threshold_top_k: bool = True,
     variant: Variant = "step",
+    zero_division: float = 0,
 ) -> Report:
-    """mAP, and precision, recall and F1 by class, overall, among the top k and by image.
+    """mAP, AUROC, and precision, recall and F1 by class, overall, among the top k and by image.
 
     CP and CR are means over classes, and CF1 is their harmonic mean, as in ML-GCN and ADD-GCN;
     `macro_F1` is the mean of the classes' own F1. OP, OR and OF1 pool the counts of all classes.
@@ -44,6 +47,8 @@ def multilabel_metrics(
             highest scores. `None` leaves them out.
         threshold_top_k: Whether those k must be above the threshold too.
         variant: The form of AP, as in `average_precision`.
+        zero_division: What 0/0 counts as in the `image_` scores, for an image with no true or no
+            predicted label: 0, 1, or NaN to leave the image out of that mean.
 
     Returns:
         A dict of floats in [0, 1] that prints as a table.
@@ -56,9 +61,11 @@ def multilabel_metrics(
         >>> multilabel_metrics(logits, target, threshold_top_k=False)["OP_top3"]
         0.333...
     """
-    check_pair(scores, target)
+    scores, target = checked_pair(scores, target)
     thresholds = per_class_thresholds(threshold, scores.shape[1], from_logits)
-    options = Options(thresholds, from_logits, top_k, threshold_top_k, variant).checked()
+    options = Options(
+        thresholds, from_logits, top_k, threshold_top_k, variant, zero_division
+    ).checked()
     return summarize(to_blocks(scores, target, ignore_index, from_logits=from_logits), options)
 
 
@@ -70,6 +77,7 @@ class Options(NamedTuple):
     top_k: int | None
     threshold_top_k: bool
     variant: Variant
+    zero_division: float = 0
 
     def checked(self) -> "Options":
         check_variant(self.variant)
@@ -77,36 +85,41 @@ class Options(NamedTuple):
             check_sizes(top_k=self.top_k)
         elif not self.threshold_top_k:
             raise ValueError("expected a top_k to go with threshold_top_k=False, got None")
+        is_nan = isinstance(self.zero_division, float) and math.isnan(self.zero_division)
+        if self.zero_division not in (0, 1) and not is_nan:
+            raise ValueError(
+                f"expected zero_division to be 0, 1 or NaN, got {self.zero_division!r}"
+            )
         return self
 
 
 def summarize(blocks: Sequence[Block], options: Options) -> Report:
     num_images = sum(len(block.scores) for block in blocks)
-    if num_images == 0:
-        raise ValueError("expected at least one image, got none; is the data loader empty?")
-    ap = torch.from_numpy(ap_by_class(blocks, options.variant))
+    check_any_image(num_images)
+    curves = map(curve, by_class(blocks))
+    areas = [(precision_recall_area(each, options.variant), roc_area(each)) for each in curves]
+    ap, auroc = (torch.from_numpy(np.array(values)) for values in zip(*areas, strict=True))
 
-    by_class, by_class_top = np.zeros((2, len(Counts._fields), len(ap)), np.int64)
-    by_image = []
+    class_counts, top_counts = np.zeros((2, len(Counts._fields), len(ap)), np.int64)
+    image_counts = []
     for scores, labels in blocks:
         predicted = above(scores, options.thresholds)
-        by_class += count(predicted, labels, axis=0)
-        by_image.append(count(predicted, labels, axis=1))
+        class_counts += count(predicted, labels, axis=0)
+        image_counts.append(count(predicted, labels, axis=1))
         if options.top_k is not None:
             top = among_top(scores, options.top_k)
-            by_class_top += count(
-                top & predicted if options.threshold_top_k else top, labels, axis=0
-            )
+            top_counts += count(top & predicted if options.threshold_top_k else top, labels, axis=0)
 
-    classes = Counts(*by_class)
-    values = {"mAP": ap.nanmean().item(), **class_scores(classes)}
+    classes = Counts(*class_counts)
+    values = {"mAP": ap.nanmean().item(), "AUROC": auroc.nanmean().item(), **class_scores(classes)}
     if options.top_k is not None:
-        top_scores = class_scores(Counts(*by_class_top))
+        top_scores = class_scores(Counts(*top_counts))
         values |= {f"{key}_top{options.top_k}": value for key, value in top_scores.items()}
     values["mA"] = classes.mean(classes.balanced_accuracy)
-    values |= image_scores(Counts(*np.concatenate(by_image, axis=1)))
+    values |= image_scores(Counts(*np.concatenate(image_counts, axis=1)), options.zero_division)
     per_class = {
         "AP": ap,
+        "AUROC": auroc,
         "precision": torch.from_numpy(classes.precision),
         "recall": torch.from_numpy(classes.recall),
         "F1": torch.from_numpy(classes.f1),
@@ -130,10 +143,14 @@ def _caption(options: Options, classes: Counts, num_images: int) -> str:
         facts.append(f"Top-{options.top_k}: no threshold")
     if options.variant != "step":
         facts.append(f"AP: {options.variant}")
+    if options.zero_division != 0:
+        facts.append(f"0/0 in an image: {options.zero_division:g}")
     lines = textwrap.wrap(". ".join(facts) + ".", 100)
     if empty := np.count_nonzero(classes.positives == 0):
-        effect = "left out of mAP"
+        effect = "left out of mAP and AUROC"
         if classes.known[classes.positives == 0].all():
             effect += "; 0 in CP, CR and macro_F1"
         lines.append(f"Classes without positives: {empty:,} ({effect}).")
+    if full := np.count_nonzero((classes.positives > 0) & (classes.positives == classes.known)):
+        lines.append(f"Classes without negatives: {full:,} (left out of AUROC).")
     return "\n".join(lines)

@@ -1,38 +1,41 @@
 """From scores to decisions: choose thresholds, and name the labels that pass them."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mlcls._checks import check_shape, check_sizes
-from mlcls.metrics._curve import curve
-from mlcls.metrics._decisions import (
-    Threshold,
-    above,
-    among_top,
-    checked_names,
-    even_odds,
-    per_class_thresholds,
+from mlcls._checks import check_shape, check_sizes, checked_class_names
+from mlcls.metrics._arrays import Array, to_host, to_tensor
+from mlcls.metrics._curve import Curve, curve
+from mlcls.metrics._decisions import Threshold, above, among_top, even_odds, per_class_thresholds
+from mlcls.metrics._naming import warn_of_classes
+from mlcls.metrics._rows import (
+    by_class,
+    check_any_image,
+    check_scores,
+    checked_pair,
+    pooled,
+    to_blocks,
 )
-from mlcls.metrics._rows import UNKNOWN, Block, by_class, check_scores, to_blocks, to_host
 
 
 def tune_thresholds(
-    scores: Tensor,
-    target: Tensor,
+    scores: Array,
+    target: Array,
     *,
     per_class: bool = True,
     min_precision: float | None = None,
     ignore_index: int | None = None,
     from_logits: bool = True,
+    class_names: Sequence[str] | None = None,
 ) -> Tensor:
     """The thresholds with the best F1, or the best recall at a required precision.
 
     Every cut between two distinct scores is considered, and the threshold lies midway between the
     two. Of equally good cuts the highest wins. Tune on validation data, never on the test split.
+    A warning names each class that has no positives or no negatives to tune on.
 
     Args:
         scores: (N, K) logits.
@@ -43,6 +46,7 @@ def tune_thresholds(
             reaches it there is a warning, and the threshold is `inf`, which predicts nothing.
         ignore_index: The target value that marks an unknown label, which is left out.
         from_logits: `False` declares that scores and thresholds are probabilities.
+        class_names: The K names in class order, for the warnings.
 
     Returns:
         (K,) on the CPU, **in the units of the scores**, ready to be passed as `threshold`. Where
@@ -56,29 +60,36 @@ def tune_thresholds(
     """
     if min_precision is not None and not 0 < min_precision <= 1:
         raise ValueError(f"expected min_precision in (0, 1], such as 0.9, got {min_precision}")
+    scores, target = checked_pair(scores, target)
+    if class_names is not None:
+        class_names = checked_class_names(class_names, scores.shape[1], to_show=True)
     blocks = to_blocks(scores, target, ignore_index, from_logits=from_logits)
-    if len(scores) == 0:
-        raise ValueError("expected at least one image to tune on, got none")
-    if per_class:
-        cuts = [_best_cut(column, min_precision) for column in by_class(blocks)]
-    else:
-        pooled = Block(*(np.concatenate(arrays, axis=None) for arrays in zip(*blocks, strict=True)))
-        cuts = [_best_cut(pooled, min_precision)] * scores.shape[1]
+    check_any_image(len(scores))
+    curves = map(curve, by_class(blocks) if per_class else [pooled(blocks)])
+    found = [(_best_cut(c, min_precision), len(c.levels), len(c.negatives)) for c in curves]
+    cuts, positives, negatives = np.broadcast_to(found, (scores.shape[1], 3)).T
 
-    fallback = even_odds(from_logits) if min_precision is None else np.inf
-    failed = [k for k, cut in enumerate(cuts) if cut is None]
-    if failed and min_precision is not None:
-        warnings.warn(
-            f"no threshold reaches a precision of {min_precision:g} for {len(failed)} of "
-            f"{len(cuts)} classes (first: {failed[:10]}); they get inf and are never predicted",
-            stacklevel=2,
-        )
-    thresholds = [fallback if cut is None else cut for cut in cuts]
-    return torch.from_numpy(np.array(thresholds, blocks[0].scores.dtype))
+    if min_precision is None:
+        fallback, failure = even_odds(from_logits), "no positive has a score above -inf"
+        outcome = f"the threshold stays at {fallback:g}, a probability of one half"
+    else:
+        fallback, failure = np.inf, f"no threshold reaches a precision of {min_precision:g}"
+        outcome = "the threshold is inf, which predicts nothing"
+    failed = np.isnan(cuts)
+    warn_of_classes(failed & (positives > 0), class_names, failure, outcome)
+    advice = "Tune on more images, or with per_class=False" if per_class else "Check the targets"
+    warn_of_classes(positives == 0, class_names, "no positives to tune on", f"{outcome}. {advice}")
+    warn_of_classes(
+        ~failed & (negatives == 0),
+        class_names,
+        "no negatives to tune on",
+        f"the threshold lies just below the lowest score. {advice}",
+    )
+    return torch.from_numpy(np.where(failed, fallback, cuts).astype(blocks[0].scores.dtype))
 
 
 def predict_labels(
-    scores: Tensor,
+    scores: Array,
     class_names: Sequence[str],
     *,
     threshold: Threshold = None,
@@ -103,8 +114,9 @@ def predict_labels(
         >>> predict_labels(logits, ["cat", "dog", "sofa"])
         [[('sofa', 0.952...), ('cat', 0.731...)], []]
     """
+    scores = to_tensor("scores", scores)
     check_shape("scores", scores, "B", "K", hint="for one image, pass scores[None]")
-    names = checked_names(class_names, scores.shape[1])
+    names = checked_class_names(class_names, scores.shape[1], to_show=True)
     if top_k is not None:
         check_sizes(top_k=top_k)
     values = to_host(scores)
@@ -123,19 +135,20 @@ def predict_labels(
     return labels
 
 
-def _best_cut(column: Block, min_precision: float | None) -> float | None:
+def _best_cut(points: Curve, min_precision: float | None) -> float:
+    """The threshold, or NaN if no cut finds a positive or reaches the precision."""
     # Lowering a threshold pays only when it admits a positive, so those are the candidates.
-    levels, hits, predicted = (values[::-1] for values in curve(column))
+    levels, hits, predicted = points.levels[::-1], points.hits[::-1], points.predicted[::-1]
     if min_precision is None:
         merit = 2 * hits / (predicted + len(levels))
     else:
         merit = hits * (hits / predicted >= min_precision)
     merit[levels == -np.inf] = 0  # no threshold lies below that
     if not merit.any():
-        return None
+        return np.nan
     accepted = levels[merit.argmax()]
-    rejected = column.scores[(column.scores < accepted) & (column.labels != UNKNOWN)]
-    return _between(rejected.max(initial=-np.inf), accepted)
+    known = np.concatenate([levels, points.negatives])
+    return _between(known[known < accepted].max(initial=-np.inf), accepted)
 
 
 def _between(rejected: np.floating, accepted: np.floating) -> float:

@@ -5,7 +5,7 @@ from fractions import Fraction
 import numpy as np
 import torch
 from hypothesis import strategies as st
-from sklearn.metrics import average_precision_score
+from sklearn.metrics import average_precision_score, roc_auc_score
 
 
 @st.composite
@@ -36,6 +36,20 @@ def sklearn_ap(scores, target):
             for s, y in known_columns(scores, target)
         ]
     )
+
+
+def sklearn_auroc(scores, target):
+    return np.array(
+        [
+            roc_auc_score(y, s) if len(set(y)) == 2 else np.nan
+            for s, y in known_columns(scores, target)
+        ]
+    )
+
+
+def same(first, second):
+    """Whether two reports agree to the last digit, NaN included."""
+    return repr(dict(first)) == repr(dict(second))
 
 
 def literal_ap(scores, labels, variant):

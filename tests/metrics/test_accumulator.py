@@ -8,7 +8,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from mlcls.metrics import MultiLabelMetrics, _rows, accumulator, multilabel_metrics
-from tests.metrics.oracles import evaluations
+from tests.metrics.oracles import evaluations, same
 from tests.support import no_host_reads
 
 
@@ -23,8 +23,19 @@ def filled(scores, target, batch_size, **options):
 def test_any_batching_equals_the_function(case, batch_size):
     assume((case[1] == 1).any())
     options = {"ignore_index": -1, "threshold": -0.25, "variant": "envelope"}
-    options |= {"top_k": 2, "threshold_top_k": False}
-    assert filled(*case, batch_size, **options).compute() == multilabel_metrics(*case, **options)
+    options |= {"top_k": 2, "threshold_top_k": False, "zero_division": 1}
+    assert same(
+        filled(*case, batch_size, **options).compute(), multilabel_metrics(*case, **options)
+    )
+
+
+@given(evaluations(infinite=True), st.integers(1, 8))
+def test_what_is_gathered_is_a_copy_of_what_was_added(case, batch_size):
+    scores, target = case[0], case[1].masked_fill(case[1] == -1, -100)
+    metrics = filled(scores, target, batch_size, ignore_index=-100)
+    for tensor in metrics.gathered():
+        tensor.zero_()
+    torch.testing.assert_close(metrics.gathered(), (scores, target.float()), rtol=0, atol=0)
 
 
 def test_logits_that_look_like_probabilities_are_ranked_as_they_are():
@@ -41,8 +52,9 @@ def test_compute_keeps_the_batches_and_reset_forgets_them():
     metrics.update(scores[:0], target[:0])
     assert metrics.compute() == multilabel_metrics(scores, target)
     metrics.reset()
-    with pytest.raises(ValueError, match="at least one image"):
-        metrics.compute()
+    for call in metrics.compute, metrics.gathered:
+        with pytest.raises(ValueError, match="at least one image"):
+            call()
 
 
 def test_a_batch_is_copied_so_its_buffers_may_be_reused():
@@ -70,6 +82,7 @@ def test_batches_of_different_precision_lose_no_digit(device):
     [
         ([[math.nan, 0]], [[1, 0]], None, ValueError, "without NaN"),
         ([[0, 0]], [[1, -1]], None, ValueError, "class 1 has an invalid target"),
+        ([[0, 0]], [[1, math.nan]], None, ValueError, "class 1 .* got NaN"),
         ([[0, 0, 0]], [[1, 0, 0]], None, ValueError, r"scores of shape \(N, 2\)"),
         ([[0, 0]], [1], None, ValueError, r"target of shape \(1, 2\)"),
         ([[0, 0]], [[1, 0]], [0, 1], ValueError, r"indices of shape \(1,\)"),
@@ -93,6 +106,7 @@ def test_each_index_counts_once_across_blocks(monkeypatch):
         metrics.update(scores[rows], target[rows], indices=rows.tolist())
     report = metrics.compute()
     assert (report, report.num_images) == (multilabel_metrics(scores, target), 20)
+    torch.testing.assert_close(metrics.gathered(), (scores, target.float()), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("second", "message"), [([0], "whole dataset"), (None, "every update")])

@@ -16,7 +16,7 @@ def test_equals_scikit_learn(device, k):
     expected = top_k_accuracy_score(target[10:], scores[10:], k=k, labels=range(7))
     target[:10] = -100
     scores = scores.to(device).requires_grad_()
-    assert top_k_accuracy(scores, target, k=k, ignore_index=-100) == expected
+    assert top_k_accuracy(scores, target, top_k=k, ignore_index=-100) == expected
 
 
 @given(
@@ -25,8 +25,12 @@ def test_equals_scikit_learn(device, k):
 def test_a_tie_earns_the_mean_over_all_ways_to_break_it(row, k):
     orders = permutations(range(len(row)))
     expected = np.mean([0 in sorted(order, key=lambda c: -row[c])[:k] for order in orders])
-    accuracy = top_k_accuracy(torch.tensor([row]).bfloat16(), torch.tensor([0]), k=k)
+    accuracy = top_k_accuracy(torch.tensor([row]).bfloat16(), torch.tensor([0]), top_k=k)
     assert accuracy == pytest.approx(expected)
+
+
+def test_the_older_keyword_still_works():
+    assert top_k_accuracy(torch.tensor([[3.0, 2, 1]]), torch.tensor([1]), k=2) == 1
 
 
 @pytest.mark.parametrize(
@@ -36,9 +40,11 @@ def test_a_tie_earns_the_mean_over_all_ways_to_break_it(row, k):
         ([[0, 1]], [[0, 1]], {}, "class indices"),
         ([[0, 1]], [2], {}, "from 0 to 1, got 2"),
         ([[0, 1]], [-1], {}, "from 0 to 1, got -1"),
+        ([[0, 1]], [np.nan], {}, "got NaN.*nan_to_num"),
+        ([[0, 1]], [1], {"ignore_index": np.nan}, "got NaN.*nan_to_num"),
         ([[0, 1]], [0.5], {}, "got 0.5"),
         ([[0, 1]], [1], {"ignore_index": 1}, "at least one image"),
-        ([[0, 1]], [1], {"k": 0}, "positive integer"),
+        ([[0, 1]], [1], {"top_k": 0}, "positive integer"),
     ],
 )
 def test_bad_input(scores, target, options, message):

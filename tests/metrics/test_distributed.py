@@ -18,11 +18,16 @@ def one_process(rows=slice(None)):
     return multilabel_metrics(scores[rows], target[rows], ignore_index=-1)
 
 
-def evaluate(rows, *, indexed=False, dtype=torch.float32, all_ranks=True):
+def filled(rows, *, indexed=False, dtype=torch.float32):
     scores, target = dataset()
     metrics = MultiLabelMetrics(3, ignore_index=-1)
     for row in rows:
         metrics.update(scores[[row]].to(dtype), target[[row]], indices=[row] if indexed else None)
+    return metrics
+
+
+def evaluate(rows, *, all_ranks=True, **options):
+    metrics = filled(rows, **options)
     try:
         metrics.compute(all_ranks=all_ranks)  # a second call must not count anything twice
         return metrics.compute(all_ranks=all_ranks)
@@ -48,6 +53,9 @@ def every_case(rank):
         "second empty": evaluate(range(11 * (1 - rank))),
         "padded": evaluate(padded, indexed=True),
         "padded without indices": evaluate(padded),
+        "gathered, padded": filled(padded, indexed=True).gathered(),
+        "gathered, uneven": filled(shard).gathered(),
+        "gathered, one empty": filled(range(11 * rank)).gathered(),
         "both empty": evaluate([]),
         "indices on one rank": evaluate(shard, indexed=rank == 0),
         "different classes": str(mismatch.value),
@@ -65,6 +73,12 @@ def ranks(tmp_path_factory):
 )
 def test_both_ranks_return_the_one_process_value(ranks, case):
     assert ranks[0][case] == ranks[1][case] == one_process()
+
+
+@pytest.mark.parametrize("case", ["padded", "uneven", "one empty"])
+def test_both_ranks_gather_the_dataset_in_its_order(ranks, case):
+    for results in ranks:
+        assert all(map(torch.equal, results[f"gathered, {case}"], dataset()))
 
 
 def test_padding_counts_twice_without_indices(ranks):

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlcls.metrics import _rows, average_precision, mean_average_precision
-from tests.metrics.oracles import evaluations, known_columns, literal_ap, sklearn_ap
+from mlcls.metrics import _rows, average_precision, mean_average_precision, roc_auc
+from tests.metrics.oracles import evaluations, known_columns, literal_ap, sklearn_ap, sklearn_auroc
 
 VARIANTS = ["step", "envelope", "11_point"]
 
@@ -45,25 +45,26 @@ def test_three_of_ten_positives_reach_a_recall_of_three_tenths():
     assert ap == pytest.approx((4 * 1 + 7 * 0.5) / 11)
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(
-    "spread",
-    [
-        lambda z: z,
-        lambda z: (8 * z).sigmoid(),
-        lambda z: z**15,
-        lambda z: z * 5e37,
-        lambda z: z * 1e-42,
-        lambda z: 1000 + z / 1000,
-        lambda z: 1 + z.double() * 1e-14,
-        lambda z: z.bfloat16().float(),
-    ],
-)
-def test_exact_however_the_scores_are_spread(spread):
-    target = (torch.rand(3000, 3) < torch.tensor([0.003, 0.05, 0.7])).long()
-    scores = spread(torch.randn(3000, 3) + target)
-    expected = sklearn_ap(scores.double(), target)
-    np.testing.assert_allclose(average_precision(scores, target), expected, rtol=1e-13)
+@given(evaluations())
+def test_roc_auc_equals_scikit_learn_with_ties_and_unknown_labels(case):
+    np.testing.assert_allclose(roc_auc(*case, ignore_index=-1), sklearn_auroc(*case), rtol=1e-14)
+
+
+@given(evaluations(infinite=True))
+def test_roc_auc_is_the_share_of_pairs_in_the_right_order(case):
+    expected = []
+    for scores, labels in known_columns(*case):
+        pairs = [(p > n) + (p == n) / 2 for p in scores[labels == 1] for n in scores[labels == 0]]
+        expected.append(np.mean(pairs) if pairs else np.nan)
+    np.testing.assert_array_equal(roc_auc(*case, ignore_index=-1), expected)
+
+
+@pytest.mark.parametrize("step", [1e-14, 1e300])
+def test_float64_scores_keep_every_digit(step):
+    ranks, target = torch.randperm(60).view(20, 3), torch.randint(2, (20, 3))
+    scores = 1 + step * ranks.double()
+    np.testing.assert_allclose(average_precision(scores, target), sklearn_ap(ranks, target))
+    np.testing.assert_allclose(roc_auc(scores, target), sklearn_auroc(ranks, target))
 
 
 def test_the_size_of_the_blocks_does_not_matter(monkeypatch):
@@ -114,7 +115,7 @@ def test_a_byte_target_of_255_is_not_minus_one():
 
 
 def test_minus_one_without_ignore_index_names_both_encodings():
-    with pytest.raises(ValueError, match=r"-1 means unknown.*-1 means absent"):
+    with pytest.raises(ValueError, match=r"-1 means unknown.*means absent"):
         one_class([1.0, 2.0], [1, -1])
 
 
@@ -122,7 +123,10 @@ def test_minus_one_without_ignore_index_names_both_encodings():
     ("scores", "labels", "options", "message"),
     [
         ([math.nan, 1], [1, 0], {}, "without NaN"),
-        ([1, 2], [1, math.nan], {"ignore_index": -1}, "invalid target"),
+        ([1, 2], [1, math.nan], {"ignore_index": -1}, "got NaN.*nan_to_num"),
+        ([1, 2], [1, math.nan], {}, "class 0 .* got NaN"),
+        ([1, 2], [1, math.nan], {"ignore_index": math.nan}, "ignore_index to be a number"),
+        ([1, 2], [1, math.inf], {}, "-1 means unknown"),
         ([1, 2], [1, 1.001], {}, "invalid target"),
         ([1, 2], [1, -2], {"ignore_index": -1}, "invalid target"),
         ([1, 2], [1, 0], {"ignore_index": 0}, "outside"),

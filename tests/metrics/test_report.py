@@ -30,17 +30,23 @@ def test_survives_copying(report):
 
 def test_prints_as_a_table(report):
     assert str(report).splitlines() == [
-        "        mAP    CP    CR   CF1  macro_F1    OP     OR   OF1",
-        "  all  75.0  44.4  66.7  53.3      50.0  60.0  100.0  75.0",
-        "top-3        44.4  66.7  53.3      50.0  60.0  100.0  75.0",
+        "        mAP  AUROC    CP    CR   CF1  macro_F1    OP     OR   OF1",
+        "  all  75.0   75.0  44.4  66.7  53.3      50.0  60.0  100.0  75.0",
+        "top-3               44.4  66.7  53.3      50.0  60.0  100.0  75.0",
         "",
         "  mA  image_accuracy  image_precision  image_recall  image_F1",
         "66.7            66.7             66.7         100.0      80.0",
         "",
         "Images: 3. Classes: 3. Threshold: logit 0 (probability 0.5).",
-        "Classes without positives: 1 (left out of mAP; 0 in CP, CR and macro_F1).",
+        "Classes without positives: 1 (left out of mAP and AUROC; 0 in CP, CR and macro_F1).",
     ]
     assert report.classes_without_positives == 1
+
+
+def test_classes_without_negatives_are_counted():
+    report = multilabel_metrics(torch.eye(2), torch.tensor([[1, 1], [0, 1]]))
+    assert report["AUROC"] == 1
+    assert str(report).endswith("Classes without negatives: 1 (left out of AUROC).")
 
 
 def test_the_caption_states_the_protocol_within_100_columns():
@@ -61,15 +67,15 @@ def test_still_prints_after_a_user_edits_it(report):
 
 def test_per_class_table_keeps_names_as_they_are(report):
     assert report.per_class_table(["$5_{x} %s", "猫", "two\nlines"], sort_by="AP").splitlines() == [
-        "   AP  precision  recall     F1  positives  class",
-        " 50.0       33.3   100.0   50.0          1  猫",
-        "100.0      100.0   100.0  100.0          2  $5_{x} %s",
-        "    -        0.0     0.0    0.0          0  two\\nlines",
+        "   AP  AUROC  precision  recall     F1  positives  class",
+        " 50.0   50.0       33.3   100.0   50.0          1  猫",
+        "100.0  100.0      100.0   100.0  100.0          2  $5_{x} %s",
+        "    -      -        0.0     0.0    0.0          0  two\\nlines",
     ]
 
 
 def test_per_class_table_refuses_names_that_do_not_fit(report):
-    with pytest.raises(ValueError, match="3 class names"):
+    with pytest.raises(ValueError, match="3 class_names"):
         report.per_class_table(["cat"])
     with pytest.raises(TypeError, match="in class order"):
         report.per_class_table({"dog": 1, "cat": 0, "cow": 2})

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import jaccard_score, precision_recall_fscore_support, recall_score
 
 from mlcls.metrics import multilabel_metrics
-from tests.metrics.oracles import evaluations, known_columns, sklearn_ap
+from tests.metrics.oracles import evaluations, known_columns, same, sklearn_ap, sklearn_auroc
 
 
 def harmonic(p, r):
@@ -27,7 +27,7 @@ def test_worked_example():
     target = torch.tensor([[1, 0, 1], [1, 1, 0], [0, 1, 0], [1, 0, 0]])
     predicted = torch.tensor([[1, 1, 1], [0, 1, 0], [0, 1, 1], [0, 1, 0]])
     report = multilabel_metrics(2.0 * predicted - 1, target, top_k=None)
-    del report["mAP"]
+    del report["mAP"], report["AUROC"]
     expected = {"CP": 0.6667, "CR": 0.7778, "CF1": 0.7179, "macro_F1": 0.6111}
     expected |= {"OP": 0.5714, "OR": 0.6667, "OF1": 0.6154, "mA": 0.6667}
     expected |= {"image_accuracy": 0.4167, "image_precision": 0.5417}
@@ -55,21 +55,30 @@ def test_class_and_top_k_scores_equal_scikit_learn(case, k, thresholded):
 
 
 @given(evaluations())
-def test_attribute_scores_equal_scikit_learn(case):
+def test_auroc_is_the_mean_over_the_classes_with_both_sides(case):
+    report, expected = multilabel_metrics(*case, ignore_index=-1), sklearn_auroc(*case)
+    np.testing.assert_allclose(report.per_class["AUROC"], expected, rtol=1e-14)
+    np.testing.assert_allclose(report["AUROC"], torch.tensor(expected).nanmean(), rtol=1e-14)
+
+
+@given(evaluations(), st.sampled_from([0, 1]))
+def test_attribute_scores_equal_scikit_learn(case, zero_division):
     scores, target = case
     known = target != -1
     assume(known.any() and scores.shape[1] > 1)
-    report = multilabel_metrics(*case, ignore_index=-1)
+    report = multilabel_metrics(*case, ignore_index=-1, zero_division=zero_division)
     balanced = [
         recall_score(y, s > 0, labels=[0, 1], average="macro", zero_division=0)
         for s, y in known_columns(*case)
         if len(y)
     ]
     pair = (target == 1)[known.any(1)], ((scores > 0) & known)[known.any(1)]
-    p, r, *_ = precision_recall_fscore_support(*pair, average="samples", zero_division=0)
+    p, r, *_ = precision_recall_fscore_support(
+        *pair, average="samples", zero_division=zero_division
+    )
     expected = {
         "mA": np.mean(balanced),
-        "image_accuracy": jaccard_score(*pair, average="samples", zero_division=0),
+        "image_accuracy": jaccard_score(*pair, average="samples", zero_division=zero_division),
         "image_precision": p,
         "image_recall": r,
         "image_F1": harmonic(p, r),
@@ -84,8 +93,27 @@ def test_neither_row_order_nor_unknown_rows_change_a_digit(case):
     order = torch.randperm(len(scores))
     more = torch.cat([scores[order], -scores]), torch.cat([target[order], 0 * target - 1])
     report = multilabel_metrics(*case, ignore_index=-1)
-    assert multilabel_metrics(*more, ignore_index=-1) == report
-    assert all(0 <= value <= 1 for value in report.values())
+    assert same(multilabel_metrics(*more, ignore_index=-1), report)
+    assert all(0 <= value <= 1 for value in report.values() if not np.isnan(value))
+
+
+@pytest.mark.parametrize(("zero_division", "expected"), [(0, 1 / 3), (1, 1), (np.nan, 1)])
+def test_perfect_predictions_on_images_without_labels(zero_division, expected):
+    target = torch.tensor([[0, 0], [0, 0], [1, 1]])
+    report = multilabel_metrics(2.0 * target - 1, target, zero_division=zero_division)
+    assert [v for key, v in report.items() if "image" in key] == pytest.approx([expected] * 4)
+    assert ("0/0 in an image" in str(report)) == (zero_division != 0)
+
+
+def test_a_zero_division_of_nan_leaves_an_image_out_of_that_mean_alone():
+    target = torch.tensor([[0, 0], [1, 0], [1, 1], [0, 0]])
+    predicted = torch.tensor([[0, 0], [0, 0], [1, 0], [1, 0]])
+    report = multilabel_metrics(2.0 * predicted - 1, target, zero_division=np.nan)
+    p, r, *_ = precision_recall_fscore_support(
+        target, predicted, average="samples", zero_division=np.nan
+    )
+    assert (report["image_precision"], report["image_recall"]) == (p, r) == (0.5, 0.25)
+    assert report["image_accuracy"] == 0.5 / 3
 
 
 def test_top_three_must_also_pass_the_threshold():
@@ -123,6 +151,7 @@ def test_half_precision_scores_do_not_round_the_threshold():
         ({"from_logits": False, "threshold": -2.0}, "tuned on logits"),
         ({"top_k": 0}, "positive integer"),
         ({"top_k": None, "threshold_top_k": False}, "expected a top_k"),
+        ({"zero_division": "warn"}, "0, 1 or NaN"),
         ({"variant": "voc"}, "variant"),
     ],
 )

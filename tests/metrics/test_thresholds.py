@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from mlcls.metrics import multilabel_metrics, predict_labels, tune_thresholds
 from tests.metrics.oracles import evaluations, known_columns
 
+pytestmark = pytest.mark.filterwarnings("ignore:no (threshold|positive|negative)")
+
 
 def every_cut(scores, labels):
     """Precision, recall and F1 above each possible threshold."""
@@ -25,7 +27,7 @@ def tuned(scores, target, **options):
     return multilabel_metrics(scores, target, ignore_index=-1, threshold=threshold)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @given(evaluations(infinite=True))
 def test_per_class_thresholds_reach_the_best_f1(case):
     best = [max(f1 for *_, f1 in every_cut(*column)) for column in known_columns(*case)]
@@ -39,7 +41,6 @@ def test_a_shared_threshold_reaches_the_best_overall_f1(case):
     assert len(tune_thresholds(*case, per_class=False, ignore_index=-1).unique()) == 1
 
 
-@pytest.mark.filterwarnings("ignore:no threshold")
 @given(evaluations(infinite=True), st.sampled_from([0.3, 0.5, 0.8, 1]))
 def test_a_required_precision_is_met_with_the_best_recall(case, required):
     per_class = tuned(*case, min_precision=required).per_class
@@ -77,8 +78,35 @@ def test_the_highest_of_equally_good_cuts_wins():
 
 def test_a_precision_out_of_reach_warns_and_predicts_nothing():
     scores, target = torch.tensor([[2.0, 2], [1, 1]]), torch.tensor([[1, 0], [0, 1]])
-    with pytest.warns(UserWarning, match=r"1 of 2 classes \(first: \[1\]\)"):
+    with pytest.warns(UserWarning, match="precision of 0.9 for class 1; "):
         assert tune_thresholds(scores, target, min_precision=0.9).tolist() == [1.5, math.inf]
+
+
+@pytest.mark.parametrize(
+    ("scores", "labels", "options", "problem", "expected"),
+    [
+        ([2, 1], [0, 0], {}, "no positives", 0),
+        ([2, 1], [-1, -1], {}, "no positives", 0),
+        ([2, 1], [0, -1], {"min_precision": 0.5}, "no positives", math.inf),
+        ([2, 1], [1, 1], {}, "no negatives", 1),
+        ([2, 1], [1, -1], {"min_precision": 0.5}, "no negatives", 2),
+        ([-math.inf, 1], [1, 0], {}, "no positive has a score above -inf", 0),
+    ],
+)
+def test_a_class_that_cannot_be_tuned_is_named(scores, labels, options, problem, expected):
+    case = torch.tensor([[4.0, 2], scores]).T, torch.tensor([[1, 0], labels]).T
+    with pytest.warns(UserWarning, match=rf"{problem}.* for class 1 \('dog'\); ") as caught:
+        thresholds = tune_thresholds(*case, ignore_index=-1, class_names=["cat", "dog"], **options)
+    assert thresholds.tolist() == pytest.approx([3, expected])
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_shared_threshold_warns_only_if_all_classes_lack_a_side():
+    scores, target = torch.eye(2, 30), torch.eye(2, 30)
+    assert tune_thresholds(scores, target, per_class=False).tolist() == [0.5] * 30
+    with pytest.warns(UserWarning, match="no positives .* classes 0, 1, .*, 19 and 10 more; "):
+        tune_thresholds(scores, 0 * target, per_class=False)
 
 
 def test_tuning_refuses_bad_input():
@@ -111,7 +139,7 @@ def test_labels_are_the_decisions_that_the_metrics_judge(case, k):
     ("scores", "options", "message"),
     [
         ([1.0, 2.0], {}, r"scores\[None\]"),
-        ([[1.0]], {}, "1 class names"),
+        ([[1.0]], {}, "1 class_names"),
         ([[1.0, math.nan]], {}, "without NaN"),
         ([[1.0, 2.0]], {"top_k": 0}, "top_k"),
     ],
