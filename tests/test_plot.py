@@ -8,15 +8,18 @@ import pytest
 import torch
 from matplotlib import rc_context
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from PIL import Image
 from torch.testing import assert_close
+from torch.utils.data import TensorDataset
 
-from mlcls import plot
+from mlcls import metrics, plot
 from mlcls.transforms import (
     Compose,
     HorizontalFlip,
     RandomAffine,
     Rotate90,
     Scale,
+    Tile,
     Translate,
     attention_crop,
     attention_erase,
@@ -33,6 +36,9 @@ FIGURES = {
     "label_graph": lambda images, maps, names: plot.label_graph(maps[0, :, 0, :3], names),
     "average_precision": lambda images, maps, names: plot.average_precision(
         maps[0, :, 0, 0].sigmoid(), names
+    ),
+    "worst_errors": lambda images, maps, names: plot.worst_errors(
+        images, metrics.worst_errors(maps[:, :, 0, 0] * 0, torch.ones(1, 3)), names
     ),
     "attention_views": lambda images, maps, names: plot.attention_views(images, maps),
 }
@@ -63,7 +69,8 @@ def test_any_tensor_is_drawn_and_odd_names_stay_text(name, device):
     with rc_context({"svg.fonttype": "none"}):
         FIGURES[name](images, maps, ODD_NAMES).savefig(svg, format="svg")
     if name != "attention_views":
-        assert all(f">{text}</text>" in svg.getvalue().decode() for text in ODD_NAMES)
+        score = " 0.50" if name == "worst_errors" else ""
+        assert all(f">{text}{score}</text>" in svg.getvalue().decode() for text in ODD_NAMES)
 
 
 def test_heatmaps_show_each_images_top_classes_with_their_scores():
@@ -235,8 +242,57 @@ def test_bad_input_to_the_other_figures_is_explained():
         plot.average_precision(torch.tensor([85.0]))
     with pytest.raises(TypeError, match="in class order"):
         plot.average_precision(torch.rand(3), set(NAMES))
+    with pytest.raises(ValueError, match="tiles cannot be drawn"):
+        plot.consistency(
+            torch.rand(1, 3, 8, 8), torch.rand(1, 1, 2, 2), torch.rand(4, 1, 1, 1), Tile()
+        )
     with pytest.raises(ValueError, match="part from 0 to 1"):
         plot.attention_views(torch.rand(1, 3, 8, 8), torch.rand(1, 2, 2, 2), part=2)
+
+
+ERRORS = metrics.worst_errors(
+    torch.tensor([[-1.0, -5, -5], [-5, -5, -5], [-5, -5, 3]]), torch.eye(3)[0].diag(), top_k=2
+)
+
+
+@pytest.mark.parametrize("form", ["tensor", "dataset", "PIL", "paths"])
+def test_the_worst_errors_are_shown_on_their_photos(form, tmp_path):
+    pixels = torch.randint(256, (3, 3, 6, 8), dtype=torch.uint8)
+    pictures = [Image.fromarray(each.permute(1, 2, 0).numpy()) for each in pixels]
+    paths = [tmp_path / "0.png", "never read.png", str(tmp_path / "2.png")]
+    pictures[0].save(paths[0])
+    turned = Image.Exif()
+    turned[274] = 6  # to be shown a quarter turn clockwise
+    pictures[2].rotate(90, expand=True).save(paths[2], exif=turned)
+    photos = {
+        "tensor": normalised(pixels / 255),
+        "dataset": TensorDataset(normalised(pixels / 255), torch.arange(3)),
+        "PIL": pictures,
+        "paths": paths,
+    }[form]
+    figure = plot.worst_errors(photos, ERRORS, NAMES, **STATISTICS)
+    assert titles(figure) == [
+        "bus 0.95\nimage 2, labelled absent",
+        "cat 0.27\nimage 0, labelled present",
+    ]
+    assert_close(torch.stack([photo(panel) for panel in figure.axes]), pixels[[2, 0]] / 255)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"photos": torch.rand(2, 3, 8, 8)}, "pass all that were scored"),
+        ({"photos": torch.rand(3, 8, 8, 3)}, "channels first"),
+        ({"photos": "photos/"}, "a list of photos"),
+        ({"class_names": NAMES[:2]}, "a name for class 2"),
+        ({"errors": torch.rand(3, 3)}, "from mlcls.metrics.worst_errors"),
+        ({"errors": metrics.Errors(*torch.empty(4, 0))}, "at least one error"),
+        ({"errors": metrics.worst_errors(torch.ones(3, 99), torch.eye(3, 99), top_k=297)}, "top_k"),
+    ],
+)
+def test_bad_input_to_worst_errors_is_explained(change, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        plot.worst_errors(**{"photos": torch.rand(3, 3, 8, 8), "errors": ERRORS} | change)
 
 
 def test_a_missing_matplotlib_names_the_extra(monkeypatch):

@@ -6,6 +6,14 @@ used, so there is nothing to close.
 """
 
 from mlcls.plot.charts import average_precision, label_graph
+from mlcls.plot.gallery import worst_errors
 from mlcls.plot.overlays import attention_views, consistency, heatmaps
 
-__all__ = ["attention_views", "average_precision", "consistency", "heatmaps", "label_graph"]
+__all__ = [
+    "attention_views",
+    "average_precision",
+    "consistency",
+    "heatmaps",
+    "label_graph",
+    "worst_errors",
+]

@@ -24,26 +24,31 @@ _TITLE_WIDTH = 26
 Statistic = Sequence[float] | Tensor | None
 
 
-def check_batch(images: Tensor, name: str, maps: Tensor) -> None:
-    """Require grey or RGB images, and maps for each."""
+def check_images(images: Tensor) -> None:
+    """Require a batch of grey or RGB images."""
     check_shape("images", images, "B", "C", "H", "W", hint="pass a batch, such as image[None]")
     if images.shape[1] not in (1, 3) or not len(images):
         raise ValueError(
             f"expected at least one image of 1 or 3 channels, got shape {tuple(images.shape)}; "
             "put the channels first, and choose three of them if there are more"
         )
+
+
+def check_batch(images: Tensor, name: str, maps: Tensor) -> None:
+    """Require images, and maps for each."""
+    check_images(images)
     hint = f"slice the images and the {name} alike"
     check_shape(name, maps, len(images), "K", "h", "w", hint=hint)
 
 
-def panel_grid(rows: int, columns: int, images: Tensor) -> tuple[Figure, Any]:
-    """A figure and its (rows, columns) axes, shaped like these images."""
+def panel_grid(rows: int, columns: int, images: Tensor | None = None) -> tuple[Figure, Any]:
+    """A figure and its (rows, columns) axes, shaped like these images or else square."""
     if rows * columns > MAX_PANELS:
         raise ValueError(
             f"expected at most {MAX_PANELS} panels, got {rows} rows of {columns}; "
-            "pass fewer images, such as images[:8], or fewer classes"
+            "pass fewer images, such as images[:8], fewer classes or a smaller top_k"
         )
-    aspect = min(max(images.shape[2] / images.shape[3], 0.25), 2)
+    aspect = 1 if images is None else min(max(images.shape[2] / images.shape[3], 0.25), 2)
     figure = new_figure(columns * _PANEL_INCHES, rows * (_PANEL_INCHES * aspect + 0.35))
     axes = figure.subplots(rows, columns, squeeze=False)
     for panel in axes.flat:

@@ -122,6 +122,8 @@ def consistency(
     """
     check_transform(transform)
     check_batch(images, "maps", maps)
+    hint = "a row shows one view of an image, so tiles cannot be drawn"
+    check_shape("transformed_maps", transformed_maps, len(maps), "K", "h", "w", hint=hint)
     chosen = _choose(maps, scores, class_names, classes, top_k, default_top_k=1)
     rows = [(b, k, title) for b, row in enumerate(chosen) for k, title in row]
     figure, axes = panel_grid(len(rows), 3, images)

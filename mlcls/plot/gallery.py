@@ -1,0 +1,101 @@
+"""The photos on which a model and the labels disagree."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence, Sized
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torch.utils.data import Dataset
+from torchvision.transforms.functional import pil_to_tensor
+
+from mlcls._checks import check_shape, checked_class_names
+from mlcls.metrics import Errors
+from mlcls.plot._panels import Statistic, caption, check_images, panel_grid, show_photo, to_photos
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_COLUMNS = 5
+_LONGEST_SIDE = 512  # pixels, so that a figure of camera files stays small
+
+
+@torch.no_grad()
+def worst_errors(
+    photos: Sequence[str | PathLike | Image.Image | Tensor] | Tensor | Dataset,
+    errors: Errors,
+    class_names: Sequence[str] | None = None,
+    *,
+    mean: Statistic = None,
+    std: Statistic = None,
+) -> Figure:
+    """The photo of each error, the worst first, with its row, its label and the model's view.
+
+    Args:
+        photos: All N photos, in the order of the scores: paths, PIL images, `(C, H, W)` tensors,
+            or a dataset whose items are or start with one of these. Only those shown are read.
+        errors: What `mlcls.metrics.worst_errors` returns.
+        class_names: The K class names.
+        mean: For tensors, as in `heatmaps`.
+        std: For tensors, as in `heatmaps`.
+
+    Examples:
+        >>> import torch
+        >>> from mlcls import metrics, plot
+        >>> errors = metrics.worst_errors(torch.tensor([[3.0], [2.0]]), torch.tensor([[1], [0]]))
+        >>> figure = plot.worst_errors(torch.rand(2, 3, 32, 32), errors, ["cat"])
+        >>> print(figure.axes[0].get_title())
+        cat 0.88
+        image 1, labelled absent
+    """
+    if not isinstance(errors, Errors):
+        raise TypeError(
+            f"expected errors from mlcls.metrics.worst_errors, got {type(errors).__name__}; the "
+            "photos come first"
+        )
+    images, classes, targets, probabilities = (field.tolist() for field in errors)
+    if not images:
+        raise ValueError("expected at least one error to show, got none")
+    if isinstance(photos, str | PathLike):
+        raise TypeError(f"expected a list of photos in the order of the scores, got {photos!r}")
+    if isinstance(photos, Sized) and max(images) >= len(photos):
+        raise ValueError(
+            f"expected a photo for image {max(images)}, got {len(photos)} photos; pass all that "
+            "were scored, in their order"
+        )
+    titles = _titles(classes, class_names)
+
+    columns = min(_COLUMNS, len(images))
+    figure, axes = panel_grid(math.ceil(len(images) / columns), columns)
+    for n, panel in enumerate(axes.flat[: len(images)]):
+        label = "present" if targets[n] else "absent"
+        title = f"{caption(titles[n], probabilities[n])}\nimage {images[n]}, labelled {label}"
+        show_photo(panel, _photo(photos[images[n]], mean, std), title)
+    return figure
+
+
+def _titles(classes: list[int], class_names: Sequence[str] | None) -> list[str]:
+    if class_names is None:
+        return [f"class {k}" for k in classes]
+    names = checked_class_names(class_names, to_show=True)
+    if max(classes) >= len(names):
+        raise ValueError(f"expected a name for class {max(classes)}, got {len(names)} class_names")
+    return [names[k] for k in classes]
+
+
+def _photo(item: Any, mean: Statistic, std: Statistic) -> Tensor:
+    """(3, H, W) in [0, 1]."""
+    photo = item[0] if isinstance(item, tuple | list) else item
+    if isinstance(photo, str | PathLike | Image.Image):
+        upright = ImageOps.exif_transpose(
+            photo if isinstance(photo, Image.Image) else Image.open(photo)
+        ).convert("RGB")
+        upright.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+        return pil_to_tensor(upright) / 255
+    check_shape("each photo", photo, "C", "H", "W", hint="or pass paths or PIL images")
+    check_images(photo[None])
+    return to_photos(photo[None], mean, std)[0]
