@@ -1,75 +1,91 @@
 """The lines of a text file too large to hold."""
 
 import gzip
+import re
 import zlib
 from collections.abc import Generator, Iterator
-from io import BufferedIOBase
+from contextlib import contextmanager
+from functools import partial
+from io import TextIOWrapper
 from os import PathLike
 from pathlib import Path
+from typing import BinaryIO
 
 from tqdm.auto import tqdm
 
 MAX_LINE_BYTES = 1_000_000
-_BLOCK_BYTES = 1 << 16
+TOO_LONG = (
+    f"expected at most {MAX_LINE_BYTES:,} bytes, got more; pass a text file with a line feed after "
+    "each entry"
+)
+GZIP_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error)
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+
+
+@contextmanager
+def open_text(path: str | PathLike[str], errors: str) -> Iterator[tuple[TextIOWrapper, BinaryIO]]:
+    """Open UTF-8 text with any line ends, gzipped if named *.gz, and the stored bytes under it."""
+    file = Path(path).expanduser()
+    with file.open("rb") as stored:
+        stream = gzip.GzipFile(fileobj=stored) if file.suffix.lower() == ".gz" else stored
+        with TextIOWrapper(stream, encoding="utf-8-sig", errors=errors) as text:
+            yield text, stored
 
 
 def numbered_lines(
     path: str | PathLike[str], *, progress: bool
 ) -> Generator[tuple[int, str], None, None]:
-    """Stream the non-blank lines of a UTF-8 file, gzipped if named *.gz, without their margins."""
+    """Stream the non-blank lines without their margins. `encoding_problem` finds bad bytes."""
     file = Path(path).expanduser()
     size = file.stat().st_size
     number = 0
     with (
-        file.open("rb") as stored,
-        gzip.GzipFile(fileobj=stored) if file.suffix.lower() == ".gz" else stored as stream,
+        open_text(file, errors="surrogateescape") as (text, stored),
         tqdm(desc=file.name, total=size, unit="B", unit_scale=True, disable=not progress) as bar,
     ):
         try:
-            for lines in _blocks_of_lines(stream):
-                for raw in lines:
-                    number += 1
-                    if len(raw) > MAX_LINE_BYTES:
-                        raise line_error(
-                            path,
-                            number,
-                            f"expected at most {MAX_LINE_BYTES:,} bytes, got more; pass a text "
-                            "file with a line feed after each entry",
-                        )
-                    line = raw.decode() if number > 1 else raw.decode("utf-8-sig")
-                    # Only ASCII space goes: other kinds are tokens in real vocabularies.
-                    if line := line.strip(" \t"):
-                        yield number, line
-                if stored.seekable():  # A pipe has no position.
+            for number, line in enumerate(bounded_lines(text), start=1):
+                if is_too_long(line):
+                    raise line_error(path, number, TOO_LONG)
+                # Only ASCII space goes: other kinds are tokens in real vocabularies.
+                if line := line.strip(" \t\n"):
+                    yield number, line
+                if number % 1000 == 0 and stored.seekable():  # A pipe has no position.
                     bar.update(stored.tell() - bar.n)
-        except UnicodeDecodeError as error:
-            raise line_error(
-                path,
-                number,
-                f"expected UTF-8 text, got the byte {error.object[error.start]:#04x}; save the "
-                "file as UTF-8 text, unpack it if it is a zip archive, or name it *.gz if gzipped",
-            ) from error
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise line_error(
-                path,
-                number + 1,
-                f"expected intact gzip data ({error}); download the file again, or drop .gz "
-                "from its name if it is unpacked already",
-            ) from error
+        except GZIP_ERRORS as error:
+            raise line_error(path, number + 1, broken_gzip(error)) from error
+        bar.update(size - bar.n)
 
 
-def _blocks_of_lines(stream: BufferedIOBase) -> Iterator[list[bytes]]:
-    """Split a block at a time, which beats `readline`, and stop at a line that will not end."""
-    unfinished = b""
-    while block := stream.read1(_BLOCK_BYTES):
-        block = unfinished + block
-        end = block.rfind(b"\n") + 1
-        unfinished = block[end:]
-        yield block[:end].splitlines()
-        if len(unfinished) > MAX_LINE_BYTES + len(b"\r"):
-            yield [unfinished]
-            return
-    yield unfinished.splitlines()
+def bounded_lines(text: TextIOWrapper) -> Iterator[str]:
+    """The lines of a file, of which an endless one is cut just past the limit."""
+    return iter(partial(text.readline, MAX_LINE_BYTES + 1), "")
+
+
+def is_too_long(line: str) -> bool:
+    could_be = 4 * len(line) > MAX_LINE_BYTES  # A character has at most four bytes.
+    return could_be and len(line.rstrip("\n").encode(errors="surrogateescape")) > MAX_LINE_BYTES
+
+
+def encoding_problem(text: str) -> str | None:
+    """What to say if this text held a byte that is not UTF-8."""
+    if text.isascii() or not (escaped := _ESCAPED_BYTE.search(text)):
+        return None
+    return not_utf8(ord(escaped[0]) - 0xDC00)
+
+
+def not_utf8(byte: int) -> str:
+    return (
+        f"expected UTF-8 text, got the byte {byte:#04x}; save the file as UTF-8 text, unpack it if "
+        "it is a zip archive, or name it *.gz if gzipped"
+    )
+
+
+def broken_gzip(error: Exception) -> str:
+    return (
+        f"expected intact gzip data ({error}); download the file again, or drop .gz from its name "
+        "if it is unpacked already"
+    )
 
 
 def line_error(path: str | PathLike[str], number: int, problem: str) -> ValueError:

@@ -1,30 +1,17 @@
-"""Label names: their order, and the spellings under which they are looked up."""
+"""The spellings under which class names are looked up."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
-from os import PathLike
 from unicodedata import normalize
 
-
-def checked_names(names: Iterable[str]) -> list[str]:
-    """Require distinct strings in a definite order."""
-    if isinstance(names, str | PathLike | Set | Mapping) or not isinstance(names, Iterable):
-        raise TypeError(
-            f"expected names to be a list of strings in class order, got {type(names).__name__}"
-        )
-    names = list(names)
-    if not names:
-        raise ValueError("expected at least one name, got none")
-    for name in names:
-        if not isinstance(name, str):
-            raise TypeError(f"expected names to be strings, got {name!r}; convert them with str")
-        if not name.strip():
-            raise ValueError(f"expected names to hold text, got {name!r}; drop the blank ones")
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"expected distinct names, got {repeated} more than once")
-    return [str(name) for name in names]  # NumPy's strings would print as np.str_('cat').
+# ConceptNet keeps a point or an apostrophe inside a word or a number: "u.s", "adam's", "3.5".
+_INSIDE_A_WORD = r"(?<=[^\W\d_])[.'](?=[^\W\d_])|(?<=\d)[.,'](?=\d)"
+# It also drops + and #, which stay here, or "C++" would silently be read as "C".
+_PUNCTUATION = r"""[-_.,;:!?'"`()\[\]{}<>/\\|&*~=^@%$¡¿«»\u2010-\u2027、。「」（）]"""
+_BREAK = re.compile(f"({_INSIDE_A_WORD})|{_PUNCTUATION}")
+_ELISION = re.compile(r"(?<![^\W_])([^\W_]{1,2})'(?=[aehiouyáéíóúàèìòùâêîôûåïöœ])", re.IGNORECASE)
+_ARTICLES = {"a", "an", "the"}
 
 
 def nearest_name(name: str, names: Iterable[str]) -> str:
@@ -56,8 +43,29 @@ def joined(phrase: str) -> str:
 
 
 def term_of(phrase: str) -> str:
-    """The key under which spellings of a phrase meet. It is how ConceptNet writes its terms."""
+    """The key under which spellings meet that differ in case, or in what joins their words."""
     return joined(normalize("NFC", phrase).lower())
+
+
+def words_of(phrase: str) -> list[str]:
+    """The words between the spaces and the punctuation, as ConceptNet divides them."""
+    text = _ELISION.sub(r"\1 ", phrase.replace("’", "'"))
+    return _BREAK.sub(lambda mark: mark[1] or " ", text).split()
+
+
+def bare_term(phrase: str) -> str:
+    """The term without punctuation: 'St. Bernard' is 'st_bernard'."""
+    return "_".join(words_of(normalize("NFC", phrase))).casefold()
+
+
+def terms_for(phrase: str, language: str) -> list[str]:
+    """The terms to try in turn: as it is written, without punctuation, and without articles."""
+    words = bare_term(phrase).split("_")
+    terms = [term_of(phrase), "_".join(words)]
+    if language == "en":
+        words = [word for word in words if word not in _ARTICLES]
+        terms.append("_".join(words).removeprefix("to_"))
+    return [term for term in dict.fromkeys(terms) if term]
 
 
 def concept_prefix(language: str) -> str:

@@ -8,7 +8,7 @@ from os import PathLike
 
 import numpy as np
 
-from mlcls.labels._lines import excerpt, line_error, numbered_lines
+from mlcls.labels._lines import encoding_problem, excerpt, line_error, numbered_lines
 
 _HEADER = re.compile(r"([0-9]{1,18})[ \t]+([1-9][0-9]{0,5})")
 _SEPARATOR = re.compile(r"[ \t]+")
@@ -17,10 +17,19 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 def read_vectors(
-    path: str | PathLike[str], is_wanted: Callable[[str], bool], *, progress: bool
+    path: str | PathLike[str],
+    is_wanted: Callable[[str], bool],
+    on_undecodable: Callable[[str], object],
+    *,
+    progress: bool,
 ) -> Iterator[tuple[str, list[float]]]:
-    """Check every line, and yield the wanted tokens with their vectors."""
+    """Check every line, and yield the wanted tokens with their vectors.
+
+    Tokens that were cut inside a character occur in real files. They match no name, and
+    `on_undecodable` hears of the first.
+    """
     promised = width = count = first = 0
+    is_decodable = True
     with closing(numbered_lines(path, progress=progress)) as lines:
         for number, line in lines:
             if not first:
@@ -28,21 +37,25 @@ def read_vectors(
                 header = _HEADER.fullmatch(line)
                 promised, width = map(int, header.groups()) if header else (0, _width_of(line))
                 if not width:
-                    raise line_error(path, number, _not_a_vector(line))
+                    raise line_error(path, number, encoding_problem(line) or _not_a_vector(line))
                 gaps = b" " * (width - 1)
                 if header:
                     continue
             count += 1
 
+            if is_decodable and (problem := encoding_problem(line)):
+                is_decodable = False
+                on_undecodable(f"line {number}: {problem}")
+
             # Converting numbers takes most of the time, so skip sound lines that nobody wants.
             token, _, values = line.partition(" ")
-            is_plain = values.encode().translate(None, _NUMBER_CHARACTERS) == gaps
+            is_plain = values.encode(errors="replace").translate(None, _NUMBER_CHARACTERS) == gaps
             if values and is_plain and "  " not in values and not is_wanted(token):
                 continue
             try:
                 token, vector = _parse(line, width, first)
             except ValueError as error:
-                raise line_error(path, number, str(error)) from None
+                raise line_error(path, number, encoding_problem(line) or str(error)) from None
             if is_wanted(token):
                 yield token, vector
     if not first:

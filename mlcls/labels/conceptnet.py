@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from os import PathLike
@@ -11,16 +12,18 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from mlcls.labels._lines import excerpt, line_error, numbered_lines
-from mlcls.labels._names import checked_names, concept_prefix, phrases_for, term_of
+from mlcls._checks import also_spelled, checked_class_names
+from mlcls.labels._lines import encoding_problem, excerpt, line_error, numbered_lines
+from mlcls.labels._names import bare_term, concept_prefix, phrases_for, term_of, terms_for
 
 # The positions of the two terms of each assertion, with None for a term that is not a label.
 _Matches = Iterator[tuple[int | None, int | None]]
 
 
+@also_spelled(names="class_names")
 def conceptnet_graph(
     path: str | PathLike[str] | Iterable[Sequence[str]],
-    names: Iterable[str],
+    class_names: Iterable[str],
     *,
     aliases: Mapping[str, str] | None = None,
     language: str = "en",
@@ -42,8 +45,9 @@ def conceptnet_graph(
     Args:
         path: ConceptNet's assertions file, plain or `.gz`. Or any iterable of `(head, tail)`
             pairs, written as phrases or as ConceptNet URIs.
-        names: The K class names. Letter case does not matter, and a space, a hyphen and an
-            underscore are alike.
+        class_names: The K class names. Letter case does not matter, and a space, a hyphen and an
+            underscore are alike. A name that no assertion holds is tried as ConceptNet would write
+            it, without punctuation and English articles: `St. Bernard` finds `st_bernard`.
         aliases: The phrase to look up in place of a name, such as `{"tvmonitor": "television"}`.
         language: The language in which URIs are matched.
         progress: Show a progress bar.
@@ -65,9 +69,10 @@ def conceptnet_graph(
                 [0.5000, 0.0000, 0.5000],
                 [0.0000, 1.0000, 0.0000]])
     """
-    names = checked_names(names)
+    names = checked_class_names(class_names, to_look_up=True)
     prefix = concept_prefix(language)
-    terms = [term_of(phrase) for phrase in phrases_for(names, aliases)]
+    choices = [terms_for(phrase, language) for phrase in phrases_for(names, aliases)]
+    terms = list(dict.fromkeys(term for choice in choices for term in choice))
     positions = {term: position for position, term in enumerate(terms)}
     if isinstance(path, str | PathLike):
         matches = _matches_in_file(path, positions, prefix, progress)
@@ -75,7 +80,7 @@ def conceptnet_graph(
         matches = _matches_in_pairs(path, positions, prefix, progress)
 
     held = [0] * len(terms)
-    together = np.zeros((len(terms), len(terms)), dtype=np.int64)
+    together: Counter[tuple[int, int]] = Counter()
     for head, tail in matches:
         if head is not None:
             held[head] += 1
@@ -84,16 +89,24 @@ def conceptnet_graph(
             if head is not None:
                 together[head, tail] += 1
 
-    order = [positions[term] for term in terms]
+    order = [
+        max((positions[term] for term in choice), key=lambda position: held[position] > 0)
+        for choice in choices
+    ]
     if unseen := [name for name, position in zip(names, order, strict=True) if not held[position]]:
         warnings.warn(
             f"no assertion holds {len(unseen)} of the {len(names)} labels, so they get no edges: "
             f"{unseen}; give them other spellings with aliases={{name: phrase}}, or check "
             f"language={language!r}",
-            stacklevel=2,
+            stacklevel=3,
         )
-    shares = (together + together.T) / np.maximum(held, 1)[:, None]
-    return torch.from_numpy(shares[np.ix_(order, order)]).float()
+    labels_of: dict[int, list[int]] = {}
+    for label, position in enumerate(order):
+        labels_of.setdefault(position, []).append(label)
+    counts = np.zeros((len(names), len(names)))
+    for (first, second), count in together.items():
+        counts[np.ix_(labels_of.get(first, []), labels_of.get(second, []))] = count
+    return torch.from_numpy((counts + counts.T) / np.maximum(held, 1)[order, None]).float()
 
 
 def _matches_in_file(
@@ -105,6 +118,8 @@ def _matches_in_file(
     number = 0
     with closing(numbered_lines(path, progress=progress)) as lines:
         for number, line in lines:
+            if problem := encoding_problem(line):
+                raise line_error(path, number, problem)
             try:
                 _, _, start, end, details = line.split("\t")
             except ValueError:
@@ -131,7 +146,11 @@ def _matches_in_pairs(
         phrase = " ".join(text.split())
         if phrase.startswith(prefix):
             phrase = phrase.removeprefix(prefix).partition("/")[0]
-        return positions.get(term_of(phrase))
+        term = term_of(phrase)
+        # Most phrases have no punctuation to drop, and a URI of another language must not match.
+        if term not in positions and not (term.replace("_", "").isalnum() or phrase[:3] == "/c/"):
+            term = bare_term(phrase)
+        return positions.get(term)
 
     for index, pair in enumerate(tqdm(pairs, unit=" pairs", disable=not progress)):
         match pair.tolist() if isinstance(pair, np.ndarray) else pair:

@@ -8,21 +8,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlcls._checks import also_spelled, checked_class_names
 from mlcls._precision import at_least_float32
 from mlcls._targets import check_ignore_index
-from mlcls.labels._names import checked_names, nearest_name
+from mlcls.labels._names import nearest_name
 
 
-def multi_hot(label_lists: Iterable[Iterable[str | int]], names: Iterable[str]) -> Tensor:
+@also_spelled(names="class_names")
+def multi_hot(label_lists: Iterable[Iterable[str | int]], class_names: Iterable[str]) -> Tensor:
     """Turn each image's list of labels into a row of zeros and ones.
 
     Args:
-        label_lists: For each of N images, its labels as exact names or as indices into `names`.
-            A list may be empty, and may repeat a label.
-        names: The K class names, in column order.
+        label_lists: For each of N images, its labels as exact names or as indices into
+            `class_names`. A list may be empty, and may repeat a label.
+        class_names: The K class names, in column order.
 
     Returns:
         Float32 targets of shape (N, K).
+
+    Warns:
+        UserWarning: If the indices look like rows of 0 and 1, or like names that are numbers.
 
     Examples:
         >>> from mlcls.labels import multi_hot
@@ -31,13 +36,24 @@ def multi_hot(label_lists: Iterable[Iterable[str | int]], names: Iterable[str]) 
                 [0., 1., 0.],
                 [0., 0., 0.]])
     """
-    columns = {name: column for column, name in enumerate(checked_names(names))}
-    rows = [_columns_of(labels, row, columns) for row, labels in enumerate(label_lists)]
+    class_names = checked_class_names(class_names, to_look_up=True)
+    columns = {name: column for column, name in enumerate(class_names)}
+    rows, indices = [], set()
+    for row, given in enumerate(label_lists):
+        labels = _listed(given, row)
+        rows.append([_column_of(label, row, columns) for label in labels])
+        indices.update(int(label) for label in labels if not isinstance(label, str))
+    if (index := _misplaced_number(indices, class_names)) is not None:
+        warnings.warn(
+            f"the class names are numbers in another order, so the index {index} marks the class "
+            f"{class_names[index]!r}; if the labels are names, convert them with str",
+            stacklevel=3,
+        )
     if _look_multi_hot(rows, len(columns)):
         warnings.warn(
             "every row holds a 0 or 1 for each class, and these were read as indices; rows that "
             "are multi-hot already need only torch.as_tensor",
-            stacklevel=2,
+            stacklevel=3,
         )
     targets = np.zeros((len(rows), len(columns)), dtype=np.float32)
     for target, present in zip(targets, rows, strict=True):
@@ -52,7 +68,15 @@ def _look_multi_hot(rows: list[list[int]], num_classes: int) -> bool:
     )
 
 
-def _columns_of(labels: Iterable[str | int], row: int, columns: dict[str, int]) -> list[int]:
+def _misplaced_number(indices: set[int], class_names: list[str]) -> int | None:
+    """If all the indices could as well be names, the first that would then mark another class."""
+    numbers = [int(name) if name.strip().isdecimal() else None for name in class_names]
+    if not indices <= set(numbers):
+        return None
+    return min((index for index in indices if numbers[index] != index), default=None)
+
+
+def _listed(labels: Iterable[str | int], row: int) -> list[str | int]:
     if isinstance(labels, Tensor | np.ndarray):
         labels = labels.tolist()
     if isinstance(labels, str | bytes | Mapping) or not isinstance(labels, Iterable):
@@ -60,7 +84,7 @@ def _columns_of(labels: Iterable[str | int], row: int, columns: dict[str, int]) 
             f"expected a list of labels in row {row}, got {labels!r}; split a string of tags, "
             "put a single label in a list, and give [] for an image without labels"
         )
-    return [_column_of(label, row, columns) for label in labels]
+    return list(labels)
 
 
 def _column_of(label: object, row: int, columns: dict[str, int]) -> int:
@@ -84,7 +108,7 @@ def _column_of(label: object, row: int, columns: dict[str, int]) -> int:
     if not 0 <= int(label) < len(columns):
         raise ValueError(
             f"expected an index from 0 to {len(columns) - 1} in row {row}, got {label}; "
-            "indices are positions in names, not category ids"
+            "indices are positions in class_names, not category ids"
         )
     return int(label)
 

@@ -76,6 +76,40 @@ def test_spellings_of_names_and_of_pairs(name):
         assert conceptnet_graph(pairs, names).tolist() == [[0, 1], [1, 0]]
 
 
+@pytest.mark.parametrize(
+    ("name", "term"),
+    [
+        ("St. Bernard", "st_bernard"),
+        ("Adam’s apple", "adam's_apple"),
+        ("yellow lady's slipper (flower)", "yellow_lady's_slipper_flower"),
+        ("jack-o'-lantern", "jack_o_lantern"),
+        ("Jack-in-the-box", "jack_in_box"),
+        ("O'Hare", "o_hare"),
+        ("U.S. flag", "u.s_flag"),
+        ("3.5 mm jack", "3.5_mm_jack"),
+        ("salt & pepper", "salt_pepper"),
+        ("TV/monitor", "tv_monitor"),
+        ("Straße", "strasse"),
+        ("हिन्दी!", "हिन्दी"),
+    ],
+)
+def test_a_name_finds_the_term_that_conceptnet_makes_of_it(source, name, term):
+    graph = conceptnet_graph(source((f"/c/en/{term}", "/c/en/dog")), [name, "dog"])
+    assert graph.tolist() == [[0, 1], [1, 0]]
+
+
+def test_punctuation_in_pairs():
+    pairs = [("St. Bernard", "dog!"), ("/c/fr/dog", "x")]
+    assert conceptnet_graph(pairs, ["st bernard", "dog"]).tolist() == [[0, 1], [1, 0]]
+
+
+def test_names_that_the_source_tells_apart_stay_apart():
+    pairs = [("vitamin A", "C"), ("vitamin", "A-"), ("A", "x")]
+    with pytest.warns(UserWarning, match=r"\['C\+\+'\]"):
+        graph = conceptnet_graph(pairs, ["vitamin A", "C", "vitamin", "A-", "A", "C++"])
+    assert graph.nonzero().tolist() == [[0, 1], [1, 0], [2, 3], [3, 2]]
+
+
 def test_labels_that_share_a_term_share_neighbours(source):
     pairs = source(("/c/en/tv", "/c/en/sofa"), ("/c/en/tv", "/c/en/news"))
     graph = conceptnet_graph(pairs, ["tv", "sofa", "tvmonitor"], aliases={"tvmonitor": "TV"})

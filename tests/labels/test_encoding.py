@@ -42,6 +42,23 @@ def test_rows_that_are_multi_hot_already_draw_a_warning():
     assert multi_hot([[0, 1], [1, 0]], NAMES[:2]).all()
 
 
+@pytest.mark.filterwarnings("error")
+def test_indices_into_names_that_are_numbers_in_another_order_draw_a_warning():
+    as_text = sorted(map(str, range(11)))
+    with pytest.warns(UserWarning, match="another order.* 2 marks the class '10'") as caught:
+        multi_hot([[2]], as_text)
+    assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="1 marks the class '02'"):
+        multi_hot(np.array([[1]]), ["01", "02"])
+    assert multi_hot([["2"]], as_text).argmax() == 3
+    assert multi_hot([[2]], sorted(as_text, key=int)).argmax() == 2
+    assert multi_hot([[0, 1]], ["1", "2"]).all()  # No class is called 0, so these are indices.
+
+
+def test_the_keyword_of_the_first_release():
+    assert torch.equal(multi_hot([[1]], names=NAMES), multi_hot([[1]], class_names=NAMES))
+
+
 def test_no_images():
     assert multi_hot([], NAMES).shape == (0, 4)
 

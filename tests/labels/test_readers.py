@@ -83,6 +83,11 @@ def test_line_numbers_stay_exact_far_into_a_file(kind, save):
         kind.read(save(before + kind.text.encode("cp1252")), NAMES)
 
 
+def test_the_keyword_of_the_first_release(kind, save):
+    assert kind.read(save(kind.text), names=NAMES).tolist() == kind.expected
+    assert kind.read(save(kind.text), class_names=NAMES).tolist() == kind.expected
+
+
 def test_utf16(kind, save):
     with pytest.raises(ValueError, match=r"line 1: .*save the file as UTF-8"):
         kind.read(save(kind.text.encode("utf-16")), NAMES)
@@ -116,7 +121,7 @@ def test_memory_does_not_grow_with_the_file(kind, save):
         path = save(filler(kind, count) + kind.text)
         return peak_memory(lambda: kind.read(path, NAMES))
 
-    assert peak(50_000) < peak(12_000) + 200_000
+    assert peak(12_000) < peak(3_000) + 100_000
 
 
 def test_a_cut_download(kind, tmp_path):

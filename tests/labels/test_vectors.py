@@ -55,6 +55,11 @@ def test_written_vectors_come_back_exactly(read, table, order, header, separator
         ("vitamin e", ["vitamin", "vitamin e"], 1),
         ("cat", [". . .", "\x85", "\u00a0", "a\u2028b", "at a@b.org", "cat"], 5),
         ("cafe\u0301", ["cafe", "café"], 1),
+        ("St. Bernard", ["st.", "bernard", "/c/en/st_bernard"], 2),
+        ("St. Bernard", ["st_bernard", "St._Bernard"], 1),
+        ("St. Bernard", ["st_bernard", "St_Bernard"], 1),
+        ("Jack-in-the-box", ["jack", "in", "the", "box", "jack_in_box"], 4),
+        ("Adam’s apple", ["apple", "adam's_apple"], 1),
         ("hot dog", ["/c/de/hot_dog", "/c/en/hot_dog"], 1),
     ],
 )
@@ -67,6 +72,23 @@ def test_the_mean_of_words_and_of_hyphenated_parts(read):
     lines = ["red 1 0", "wine 3 8", "glass 8 1", "t-shirt 5 2", "t 9 9", "shirt 9 9"]
     names = ["Red wine  glass", "red_t-shirt", "wine-red glass", "red - wine"]
     assert read(lines, names).tolist() == [[4, 3], [3, 1], [5, 2.5], [2, 4]]
+
+
+def test_punctuation_is_dropped_only_where_the_file_lacks_it(read):
+    lines = ["st. 2 0", "st 9 9", "cat 0 4", "dog 4 2", "a 2 2", "cat/dog/emu 9 9", "cat,dog 9 9"]
+    names = ["St. cat", "cat (dog)", "cat & dog", "cat/dog", "dog's cat", "cat A"]
+    assert read(lines, names).tolist() == [[1, 2], [2, 3], [2, 3], [2, 3], [2, 3], [1, 3]]
+    with pytest.raises(ValueError, match=r"'C\+\+', '&'"):
+        read(["c 1 2"], ["C++", "&"])
+
+
+@pytest.mark.parametrize("token", [b"caf\xc3", b"caf \xe2\x80"])
+def test_an_undecodable_token_is_skipped(tmp_path, token):
+    path = tmp_path / "vectors.txt"
+    path.write_bytes(token + b" 9.0 9.0\ncat 1 2\n" + token + b" 9.0 9.0\n")
+    assert word_vectors(path, ["cat"]).tolist() == [[1, 2]]
+    with pytest.raises(ValueError, match=r"1 of 1: 'caf'.*skipped in line 1: expected UTF-8"):
+        word_vectors(path, ["caf"])
 
 
 def test_an_alias_replaces_the_name(read):
