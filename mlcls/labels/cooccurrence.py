@@ -4,12 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlcls._checks import check_shape
-from mlcls._precision import at_least_float32, autocast_off
-from mlcls._targets import TARGET_RULE, check_ignore_index
+from mlcls.labels._slices import Positives, checked_targets, ranges, slices
 
-# Targets are widened a slice at a time, since a large table of bools would grow fourfold.
-_ROWS_AT_ONCE = 8192
+# With a larger share of positives, a dense product is faster than a sparse one.
+_SPARSE_BELOW = 1 / 16
 
 
 def cooccurrence_graph(targets: Tensor | np.ndarray, *, ignore_index: int | None = None) -> Tensor:
@@ -23,7 +21,8 @@ def cooccurrence_graph(targets: Tensor | np.ndarray, *, ignore_index: int | None
 
     The diagonal is zero, as heads add their own self-loops. So are the row and the column of
     a label that never occurs. ML-GCN's adjacency is
-    `normalize_graph(reweight_graph(threshold_graph(G, 0.4)), mode="symmetric")`.
+    `normalize_graph(reweight_graph(threshold_graph(G, 0.4)), mode="symmetric")`. The counting runs
+    on the CPU, and its cost grows with the number of positives.
 
     Args:
         targets: Shape (N, K), in [0, 1]. Soft targets count as independent probabilities.
@@ -41,26 +40,43 @@ def cooccurrence_graph(targets: Tensor | np.ndarray, *, ignore_index: int | None
                 [0.3333, 0.0000, 0.0000],
                 [0.0000, 0.0000, 0.0000]])
     """
-    check_ignore_index(ignore_index)
-    targets = torch.as_tensor(targets).detach()
-    check_shape("targets", targets, "N", "K", hint="mlcls.labels.multi_hot makes them from lists")
-    if targets.numel() == 0:
-        raise ValueError(f"expected at least one image and one class, got {tuple(targets.shape)}")
-
+    targets = checked_targets(targets, ignore_index)
     num_classes = targets.shape[1]
-    together = at_least_float32(targets.new_zeros(num_classes, num_classes))
+    dtype = torch.float64 if targets.dtype == torch.float64 else torch.float32
+    # These count among the images with label j in row j, so they are the graph's transpose.
+    together = torch.zeros(num_classes, num_classes, dtype=dtype, device="cpu")
     chances = torch.zeros_like(together)
-    with autocast_off(targets):
-        for rows in targets.split(_ROWS_AT_ONCE):
-            present, known = _present_and_known(at_least_float32(rows), ignore_index)
-            together.addmm_(present.T, present)
-            chances += present.sum(0) if known.all() else known.to(present).T @ present
-    return (together / chances.masked_fill_(chances == 0, 1)).fill_diagonal_(0)
+    in_complete_rows = np.zeros(num_classes)
+    for _, positives, known in slices(targets, ignore_index):
+        present = _by_class(positives, known.shape, dtype)
+        lengths = np.bincount(positives.images)
+        if np.square(lengths).sum() < known.size:
+            _add_pairs(together.numpy(), positives, lengths)
+        else:
+            together.addmm_(present, present.to_dense().T.contiguous())
+        if known.all():
+            in_complete_rows += np.bincount(positives.classes, positives.values, num_classes)
+        else:
+            chances.addmm_(present, torch.from_numpy(known).view(torch.uint8).to(dtype))
+    chances += torch.from_numpy(in_complete_rows).to(dtype)[:, None]
+    graph = together.div_(chances.masked_fill_(chances == 0, 1)).fill_diagonal_(0).T
+    return graph.contiguous().to(targets.device)
 
 
-def _present_and_known(targets: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor]:
-    known = (targets >= 0) & (targets <= 1)
-    valid = known if ignore_index is None else known | (targets == ignore_index)
-    if not valid.all():
-        raise ValueError(f"got a target of {targets[~valid][0].item():g}; {TARGET_RULE}")
-    return targets.where(known, 0), known
+def _by_class(positives: Positives, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """The positives as a (K, N) matrix, which is sparse if they are few."""
+    images, classes, values = map(torch.from_numpy, positives)
+    places = torch.stack([classes, images])
+    matrix = torch.sparse_coo_tensor(
+        places, values, shape[::-1], dtype=dtype, device="cpu", check_invariants=False
+    )
+    return matrix if len(values) < _SPARSE_BELOW * matrix.numel() else matrix.to_dense()
+
+
+def _add_pairs(together: np.ndarray, positives: Positives, lengths: np.ndarray) -> None:
+    """Count each pair of positives that share an image, of which there are `lengths` in each."""
+    images, classes, values = positives
+    first = np.arange(len(images)).repeat(lengths[images])
+    second = ranges((lengths.cumsum() - lengths)[images], lengths[images])
+    products = (values[first] * values[second]).astype(together.dtype)
+    np.add.at(together.ravel(), classes[first] * len(together) + classes[second], products)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from mlcls.labels import cooccurrence_graph
+from mlcls.labels import _slices, cooccurrence_graph
 
 
 def test_rows_receive_and_an_unseen_label_has_no_edges(device):
@@ -44,7 +44,22 @@ def test_counts_stay_exact_for_narrow_types_and_under_autocast(dtype, device):
     torch.testing.assert_close(graph.cpu(), expected, rtol=0, atol=0)
 
 
-def test_an_unknown_label_late_in_a_long_table():
+@pytest.mark.parametrize("positives", [0, 0.01, 0.05, 0.5])
+@pytest.mark.parametrize("unknown", [0, 0.0001, 0.9])
+def test_sparse_and_dense_tables_match_the_matrix_products(positives, unknown, monkeypatch):
+    monkeypatch.setattr(_slices, "_CELLS_AT_ONCE", 6000)
+    known = (torch.rand(50, 600) >= unknown).double()
+    present = torch.rand(50, 600).double() * (torch.rand(50, 600) < positives) * known
+    expected = ((present.T @ present) / (known.T @ present)).nan_to_num(0).fill_diagonal_(0)
+    targets = present + known - 1
+    torch.testing.assert_close(cooccurrence_graph(targets, ignore_index=-1), expected)
+    with torch.autocast("cpu"):
+        graph = cooccurrence_graph(targets.float(), ignore_index=-1)
+    torch.testing.assert_close(graph, expected.float())
+
+
+def test_an_unknown_label_late_in_a_long_table(monkeypatch):
+    monkeypatch.setattr(_slices, "_CELLS_AT_ONCE", 10_000)
     targets = torch.ones(20_000, 2)
     targets[-1, 0] = 255
     assert cooccurrence_graph(targets, ignore_index=255).tolist() == [[0, 1], [1, 0]]
@@ -55,7 +70,7 @@ def test_an_unknown_label_late_in_a_long_table():
     [
         (torch.tensor([[1, -1]]), None, "ignore_index=-1.*from_signed"),
         (torch.tensor([[1, 255]], dtype=torch.uint8), -1, "target of 255"),
-        (torch.tensor([[1, torch.nan]]), -1, "target of nan"),
+        (torch.tensor([[1, torch.nan]]), -1, "got NaN.*nan_to_num"),
         (torch.ones(2, 2), 0, "outside"),
         (torch.ones(3), None, r"\(N, K\), got \(3,\)"),
         (torch.ones(0, 3), None, "at least one image"),
