@@ -4,16 +4,22 @@ from mlcls.labels.conceptnet import conceptnet_graph
 from mlcls.labels.cooccurrence import cooccurrence_graph
 from mlcls.labels.encoding import from_signed, multi_hot
 from mlcls.labels.graphs import fuse_graphs, normalize_graph, reweight_graph, threshold_graph
+from mlcls.labels.sampling import balanced_weights
+from mlcls.labels.split import stratified_split
+from mlcls.labels.table import read_table
 from mlcls.labels.vectors import word_vectors
 
 __all__ = [
+    "balanced_weights",
     "conceptnet_graph",
     "cooccurrence_graph",
     "from_signed",
     "fuse_graphs",
     "multi_hot",
     "normalize_graph",
+    "read_table",
     "reweight_graph",
+    "stratified_split",
     "threshold_graph",
     "word_vectors",
 ]

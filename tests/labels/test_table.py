@@ -1,0 +1,371 @@
+import csv
+import gzip
+import io
+import json
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.preprocessing import MultiLabelBinarizer
+
+from mlcls.labels import _layouts, _sheet, read_table
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+TAGS = {"tags": "tags", "separator": "|"}
+COLUMNS = {"columns": ["cat", "dog"]}
+PAIRS = {"tags": "tag", "value": "seen"}
+CLEAN = (["007", "b é.jpg", "NA"], ["café", "hot dog"], [[1, 1], [0, 0], [0, 1]])
+LAYOUTS = {
+    "tags": (
+        [["image", "tags"], ["007", "hot dog|café"], ["b é.jpg", ""], ["NA", "hot dog"]],
+        TAGS,
+    ),
+    "columns": (
+        [["image", "hot dog", "café"], ["007", 1, 1], ["b é.jpg", 0, 0], ["NA", 1, 0]],
+        {"columns": ["café", "hot dog"]},
+    ),
+    "pairs": (
+        [["image", "tag", "seen"]]
+        + [
+            [id, name, row[k]]
+            for id, row in zip(CLEAN[0], CLEAN[2], strict=True)
+            for k, name in [(1, "hot dog"), (0, "café")]
+        ],
+        PAIRS,
+    ),
+}
+
+
+def plain(table):
+    assert table.targets.dtype == torch.float32
+    return table.ids, table.class_names, table.targets.tolist()
+
+
+def written(rows, **options):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n", **options}).writerows(rows)
+    return text.getvalue()
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tables")
+
+    def read(text, name="labels.csv", **options):
+        data = text.encode() if isinstance(text, str) else text
+        (folder / name).write_bytes(data)
+        return plain(read_table(folder / name, **options))
+
+    return read
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(_sheet, "_rows_at_once", lambda width: 2)
+
+
+SAVED = {
+    "clean": written,
+    **{
+        name: lambda rows, d=d: written(rows, delimiter=d)
+        for name, d in zip("stb", ";\t|", strict=True)
+    },
+    "bom": lambda rows: "\ufeff" + written(rows, quoting=csv.QUOTE_ALL),
+    "crlf": lambda rows: written(rows, lineterminator="\r\n"),
+    "cr": lambda rows: written(rows, lineterminator="\r"),
+    "no-final-newline": lambda rows: written(rows).rstrip("\n"),
+    "blank-rows": lambda rows: "\n" + written(rows).replace("\n", "\n\n \n,\n"),
+    "stray-spaces": lambda rows: written([[f" {c}\u00a0 " for c in row] for row in rows]).replace(
+        "|", " | "
+    ),
+    "space-before-quote": lambda rows: written(rows, quoting=csv.QUOTE_ALL).replace(",", ", "),
+    "trailing-delimiter": lambda rows: written(rows).replace("\n", ",\n"),
+    "trailing-delimiter-in-rows": lambda rows: written(rows[:1] + [[*r, ""] for r in rows[1:]]),
+    "title": lambda rows: 'My "tags", May 2024\ntags\n\n' + written(rows),
+    "excel-hint": lambda rows: "sep=;\n" + written(rows, delimiter=";"),
+    "decomposed-tags": lambda rows: written(rows).replace("café", "cafe\u0301"),
+    "notes": lambda rows: written([[*row, 'two\nlines, "quoted"'] for row in rows]),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("save", SAVED)
+def test_tables_as_they_get_saved(read, layout, save):
+    rows, options = LAYOUTS[layout]
+    assert read(SAVED[save](rows), **options) == CLEAN
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_source_and_chunk_size(read, layout, small_chunks):
+    rows, options = LAYOUTS[layout]
+    assert read(SAVED["blank-rows"](rows), **options) == CLEAN
+    assert read(gzip.compress(written(rows).encode()), "labels.csv.gz", **options) == CLEAN
+    assert read(written([row[::-1] for row in rows]), id="image", **options) == CLEAN
+    frame = pd.DataFrame(rows[1:], columns=rows[0])
+    before = frame.copy()
+    for source in [
+        frame,
+        frame.set_index("image"),
+        frame.convert_dtypes(),
+        frame.astype("category"),
+    ]:
+        assert plain(read_table(source, **options)) == CLEAN
+    pd.testing.assert_frame_equal(frame, before)
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["1", "01", "1.0", "nan", "x,y"]),
+            st.lists(st.sampled_from(["NA", "None", "N/A", "it's", 'a "b"', "猫", "c\\d"])),
+        ),
+        min_size=1,
+    ).filter(lambda rows: any(tags for _, tags in rows)),
+    st.sampled_from(["|".join, repr, json.dumps, lambda tags: str(np.array(tags))]),
+)
+def test_tags_agree_with_scikit_learn(read, rows, write):
+    merged = {}
+    for id, tags in rows:
+        merged.setdefault(id, []).extend(tags)
+    binarizer = MultiLabelBinarizer()
+    targets = binarizer.fit_transform(merged.values()).tolist()
+    expected = (list(merged), binarizer.classes_.tolist(), targets)
+    assert read(written([["id", "tags"], *((i, write(t)) for i, t in rows)]), **TAGS) == expected
+    assert plain(read_table(pd.DataFrame(rows, columns=["id", "tags"]), tags="tags")) == expected
+
+
+PUBLISHED = {
+    "Planet": (
+        "image_name,tags\na_1,haze primary\na_2,primary  water\n",
+        {"tags": "tags", "separator": " "},
+        (["a_1", "a_2"], ["haze", "primary", "water"], [[1, 1, 0], [0, 1, 1]]),
+    ),
+    "NIH": (
+        "Image,Finding Labels,Follow-up #,Patient,\n1.png,Mass|Edema,0,1\n2.png,No Finding,1,1\n",
+        {"tags": "Finding Labels", "separator": "|", "absent": ["No Finding"]},
+        (["1.png", "2.png"], ["Edema", "Mass"], [[1, 1], [0, 0]]),
+    ),
+    "Protein Atlas": (
+        "Id,Target\na,16 0\nb,0\nc,2\n",
+        {"tags": "Target", "separator": " "},
+        (["a", "b", "c"], ["0", "2", "16"], [[1, 0, 1], [1, 0, 0], [0, 1, 0]]),
+    ),
+    "Roboflow": (
+        "filename, Red Leaf, Spot\na.jpg, 1, 0\n",
+        {"columns": ["Red Leaf", " Spot"]},
+        (["a.jpg"], ["Red Leaf", "Spot"], [[1, 0]]),
+    ),
+    "UC Merced": (
+        "IMAGE\\LABEL\tbare-soil\tcars\nbeach00\t1\t0\n",
+        {"columns": ["bare-soil", "cars"]},
+        (["beach00"], ["bare-soil", "cars"], [[1, 0]]),
+    ),
+    "CelebA": (
+        "2\r\nBald Young \r\n000001.jpg -1  1\r\n000002.jpg  1 -1\r\n",
+        {"columns": ["Bald", "Young"], "absent": [-1]},
+        (["000001.jpg", "000002.jpg"], ["Bald", "Young"], [[0, 1], [1, 0]]),
+    ),
+    "CheXpert": (
+        "Path,Age,Edema,Fracture\na.jpg,1,1.0,\nb.jpg,0,-1.0,0.0\n",
+        {"columns": ["Edema", "Fracture"], "absent": [""], "unknown": [-1]},
+        (["a.jpg", "b.jpg"], ["Edema", "Fracture"], [[1, 0], [-1, 0]]),
+    ),
+    "Open Images": (
+        "ImageID,Source,LabelName,Confidence\n0e1,v,/m/b,1\n0e1,v,/m/a,0\n00f,v,/m/a,1.0\n",
+        {"tags": "LabelName", "value": "Confidence"},
+        (["0e1", "00f"], ["/m/a", "/m/b"], [[0, 1], [1, -1]]),
+    ),
+    "pandas": (
+        f",id,tags\n0,{'9' * 39},\"['A', ' B']\"\n1,b,['N/A']\n2,c,[]\n3,d,['A' 'B']\n",
+        {"id": "id", "tags": "tags"},
+        (["9" * 39, *"bcd"], ["A", "B", "N/A"], [[1, 1, 0], [0, 0, 1], [0, 0, 0], [1, 1, 0]]),
+    ),
+    "Label Studio": (
+        'choice,image\nCat,a.jpg\n"{""choices"": [""Cat"", ""Dog""]}",b.jpg\n',
+        {"id": "image", "tags": "choice"},
+        (["a.jpg", "b.jpg"], ["Cat", "Dog"], [[1, 0], [1, 1]]),
+    ),
+    "VOC": (
+        "image,cat,dog,cow\na,1,0,-1\n",
+        {"columns": ["cat", "dog", "cow"], "absent": -1, "unknown": 0, "ignore_index": 255},
+        (["a"], ["cat", "dog", "cow"], [[1, 255, 0]]),
+    ),
+}
+
+
+@pytest.mark.parametrize("source", PUBLISHED)
+def test_the_layouts_of_public_data(read, source):
+    text, options, expected = PUBLISHED[source]
+    assert read(text, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("cell", "tags"),
+    [
+        ("('a', 'b')", ["a", "b"]),
+        ("('a',)", ["a"]),
+        ("{'a', 'b'}", ["a", "b"]),
+        ("[a, b c]", ["a", "b c"]),
+        ("{a,b}", ["a", "b"]),
+        ("[ 0 16]", ["0", "16"]),
+        ("[1. 2.]", ["1", "2"]),
+        ("(1, 2)", ["1", "2"]),
+        ("[np.str_('a'), np.int64(3)]", ["3", "a"]),
+        ("['a'\n 'b']", ["a", "b"]),
+        ("['a|b', 'c, d']", ["a|b", "c, d"]),
+        ("{'choices': ['a', 'b']}", ["a", "b"]),
+        ("(other)", ["(other)"]),
+        ("[old] cat|dog", ["[old] cat", "dog"]),
+        ("|a||a|", ["a"]),
+        (np.array(["a", "b"]), ["a", "b"]),
+        ({"a", "b"}, ["a", "b"]),
+        (["a", None], ["a"]),
+        (torch.tensor([10, 9]), ["9", "10"]),
+        (7.0, ["7"]),
+    ],
+)
+def test_cells(cell, tags):
+    frame = pd.DataFrame({"id": range(5), "tags": pd.Series([cell, None, np.nan, pd.NA, "set()"])})
+    assert plain(read_table(frame, **TAGS))[1:] == (tags, [[1] * len(tags)] + [[0] * len(tags)] * 4)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "['a', 'b",
+        "[1, 2",
+        "['a' ... 'z']",
+        "[['a'], ['b']]",
+        '{"labels": ["a"]}',
+        '[{"choices": ["a"]}]',
+        "array(['a'], dtype=object)",
+        "['a'] ['b']",
+        [["a"]],
+        {"a": 1},
+    ],
+)
+def test_a_cell_that_is_no_list_of_names_never_becomes_a_class(cell):
+    with pytest.raises(ValueError, match=r"row 1 \(id 'y'\), column 'tags': .*a whole list"):
+        read_table(pd.DataFrame({"id": ["x", "y"], "tags": ["a", cell]}), **TAGS)
+
+
+def test_class_names_fix_the_order_of_a_second_file(read):
+    names = ["dog", "emu", "cat"]
+    assert read("id,tags\na,cat\n", **TAGS, class_names=names)[1:] == (names, [[0, 0, 1]])
+    assert read("id,tags\na,\n", **TAGS, class_names=names)[2] == [[0, 0, 0]]
+    assert read("id,tag,seen\na,cat,0\n", **PAIRS, class_names=names)[2] == [[-1, -1, 0]]
+    table = read("id,cat,dog,emu\na,1,0,0\n", columns=sorted(names), class_names=names)
+    assert table[1:] == (names, [[0, 0, 1]])
+
+
+def test_a_tag_can_leave_the_rest_unknown(read):
+    text = "id,tags\na,cat|?\nb,\nc,dog|\na,emu\n"
+    assert read(text, **TAGS, unknown=["?", ""])[2] == [[1, -1, 1], [-1, -1, -1], [0, 1, 0]]
+
+
+def test_values_of_any_type(read):
+    frame = pd.DataFrame({"id": [7.0, 8.0], "cat": [True, False], "dog": [np.nan, 1.0]})
+    expected = (["7", "8"], ["cat", "dog"], [[1, -1], [0, 1]])
+    for source in [frame, frame.convert_dtypes(), frame.astype(object)]:
+        assert plain(read_table(source, **COLUMNS, unknown=[None])) == expected
+    assert read("id;cat;dog\n7;TRUE;n/a\n8;False;1,0\n", **COLUMNS, unknown="N/A") == expected
+
+
+def test_repeated_rows_fill_in_what_is_unknown(read, small_chunks):
+    text = "id,cat,dog\na,1,?\nb,0,0\na,?,0\na,1,?\n"
+    assert read(text, **COLUMNS, unknown=["?"])[2] == [[1, 0], [0, 0]]
+    text = "id,tag,seen\na,cat,1\nb,,\na,cat,?\na,cat,1\nb,dog,?\n"
+    assert read(text, **PAIRS, unknown=["?"])[2] == [[1, -1], [-1, -1]]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("id,tags\na,Cat\nb,cat\n", TAGS, r"only in case.*\[\['Cat', 'cat'\]\]"),
+        ("id,tags\na,cat;dog\n", TAGS, "'cat;dog' was read as one tag.*separator=';'"),
+        ("id,tags\na,cat\nb,dog\nc,cat dog\n", {"tags": "tags"}, "separator=' '"),
+        (",id,tags\n0,a,cat\n", TAGS, "row numbers; pass id="),
+    ],
+)
+def test_warnings(read, text, options, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        read(text, **options)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("T\n\nid,cat,dog\n\na,0,0\nb,1,2\n", COLUMNS, r"row 6 \(id 'b'\), column 'dog'.*got '2'"),
+        ("id,cat,dog\na,-1.0,0\n", COLUMNS, r"absent=\[-1\] or unknown=\[-1\]"),
+        ("id,cat,dog\na,1\n", COLUMNS, r"an empty cell.*absent=\[''\]"),
+        ("id,tag,seen\na,cat,0.7\n", PAIRS, "row 2.*column 'seen'.*'0.7'"),
+        ("id,cat,dog\na,1,0\na,1,1\n", COLUMNS, "id 'a' to agree on 'dog'"),
+        ("id,tag,seen\na,emu,1\nb,cat,1\na,emu,0\n", PAIRS, "id 'a' to agree on 'emu'"),
+        ("id,tags\na,cat\nb,dgo\n", {**TAGS, "class_names": ["cat", "dog"]}, "row 3.*is 'dog'"),
+        ("id,tags\na,cat\n,dog\n", TAGS, "row 3, column 'id': expected an id"),
+        ("id,tags\na,cat\nid,tags\n", TAGS, "row 3.*the header again"),
+        ("id,tags\na,cat,dog\n", TAGS, "row 2: .*holds ',' in double quotes"),
+        ("id,tags,\na,cat,dog\n", TAGS, "row 2: .*give each column a name"),
+        ("id,tags\n" + "a,cat\n" * 60 + "b,cat,dog,emu\n", TAGS, "row 62: .*double quotes"),
+        ("id,tags\n" + "a,cat\n" * 61 + "b,cat,dog,emu\n", TAGS, "row 63: .*double quotes"),
+        ('id,tags\na,cat\nb,"dog\nc,emu\n', TAGS, "row 3: .*close each quote"),
+        ('id,tags\na,"cat\nb,dog"\n', TAGS, "row 2.*on one line"),
+        ("My title\nid;Tags\na;cat\n", TAGS, "a column 'tags', got 'id, Tags'.*nearest is 'Tags'"),
+        ("\n" * 50 + "id,tags\na,cat\n", TAGS, "first 50 lines"),
+        ("id,tags,tags\na,cat,dog\n", TAGS, "one column 'tags', got 2"),
+        ("tags,id\ncat,a\n", TAGS, "name the ids with id="),
+        ("", TAGS, "empty file"),
+        ("id,tags\n", TAGS, "rows under the header"),
+        ("id,tags\na,\n", TAGS, "pass class_names"),
+        ("id,tags\na,café\n".encode("cp1252"), TAGS, "line 2: .*byte 0xe9.*UTF-8"),
+        (b"id,tags\n" + b"a,cat\n" * 60 + b"b,caf\xe9\n", TAGS, "byte 0xe9.*UTF-8"),
+        ("id,tags\n".encode("utf-16"), TAGS, "line 1: .*UTF-8"),
+        ("x" * 1_000_001, TAGS, "at most 1,000,000 bytes"),
+        ("id,tags\n", {**TAGS, "name": "plain.gz"}, "intact gzip"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+@pytest.mark.parametrize("chunks", ["whole", "small"])
+def test_errors_name_the_place_and_the_cause(read, request, chunks, text, options, message):
+    if chunks == "small":
+        request.getfixturevalue("small_chunks")
+    with pytest.raises(ValueError, match=rf"(labels\.csv|plain\.gz).*{message}"):
+        read(text, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({}, ValueError, "got neither"),
+        ({**TAGS, **COLUMNS}, ValueError, "got both"),
+        ({**COLUMNS, "separator": ";"}, ValueError, "only with tags"),
+        ({"tags": ["cat", "dog"]}, TypeError, "pass columns"),
+        ({"tags": "tags", "separator": ""}, ValueError, "separator to be text"),
+        ({"columns": "cat"}, TypeError, "columns name the classes.*got str"),
+        ({"columns": ["cat", " cat"]}, ValueError, "more than once"),
+        ({**COLUMNS, "class_names": ["cat"]}, ValueError, r"\['dog'\] in only one"),
+        ({**COLUMNS, "absent": [-1], "unknown": ["-1.0"]}, ValueError, "in both"),
+        ({**TAGS, "ignore_index": 0}, ValueError, "outside"),
+    ],
+)
+def test_options_are_checked_before_the_file_is_opened(tmp_path, options, error, message):
+    with pytest.raises(error, match=message):
+        read_table(tmp_path / "absent.csv", **options)
+
+
+def test_too_many_targets_are_refused_before_the_rest_is_read(read, monkeypatch, small_chunks):
+    monkeypatch.setattr(_layouts, "MAX_TARGETS", 10)
+    with pytest.raises(ValueError, match="at most 10 targets, got 4 ids by 4 classes"):
+        read("id,tags\n" + "".join(f"{i},t{i}\n" for i in range(9)), **TAGS)
+
+
+def test_without_pandas(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    with pytest.raises(ImportError, match=r"mlcls\[tables\]"):
+        read_table("labels.csv", **TAGS)
