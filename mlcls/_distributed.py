@@ -42,25 +42,32 @@ def _all_gather(value: T) -> list[T]:
     return values
 
 
-def concatenate_ranks(*tensors: Tensor) -> list[Tensor]:
+def concatenate_ranks(*tensors: Tensor, group: "dist.ProcessGroup | None" = None) -> list[Tensor]:
     """Each tensor's rows from all ranks, in rank order. Ranks may hold different numbers."""
     if world_size() == 1:
         return list(tensors)
-    sizes = [torch.zeros(1, dtype=torch.long, device="cpu") for _ in range(world_size())]
-    own_size = torch.tensor([len(tensors[0])], device="cpu")
-    dist.all_gather(sizes, own_size, group=_host_group(dist.group.WORLD))
-    return [_concatenate(tensor, [int(size) for size in sizes]) for tensor in tensors]
+    group = group or dist.distributed_c10d._get_default_group()
+    # Sizes travel between the hosts, since those sent through NCCL would need reading back.
+    hosts = group if "cpu" in dist.get_backend_config(group) else _cpu_twin(group)
+    sizes = [torch.zeros(1, dtype=torch.long, device="cpu") for _ in range(group.size())]
+    hosts.allgather([sizes], [torch.tensor([len(tensors[0])], device="cpu")]).wait()
+    return [_concatenate(tensor, [int(size) for size in sizes], group) for tensor in tensors]
 
 
-def _concatenate(rows: Tensor, sizes: list[int]) -> Tensor:
+def _concatenate(rows: Tensor, sizes: list[int], group: "dist.ProcessGroup") -> Tensor:
     padded = rows.new_zeros(max(sizes), *rows.shape[1:])
     padded[: len(rows)] = rows
     shards = [torch.empty_like(padded) for _ in sizes]
-    dist.all_gather(shards, padded)
+    dist.all_gather(shards, padded, group=group)
     return torch.cat([shard[:size] for shard, size in zip(shards, sizes, strict=True)])
 
 
 @cache
-def _host_group(world: "dist.ProcessGroup") -> Any:
-    """A CPU twin of each default group, since sizes sent through NCCL would need reading back."""
-    return dist.new_group(backend="gloo")
+def _cpu_twin(group: "dist.ProcessGroup") -> Any:
+    """Gloo between the same ranks, with the same timeout.
+
+    `dist.new_group` would need the ranks outside the group to call it too.
+    """
+    timeout = group._get_backend(group._device_types[0]).options._timeout
+    store = dist.PrefixStore("mlcls", group.get_group_store())
+    return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)

@@ -1,6 +1,7 @@
 """Two real gloo ranks. They start once, and each test reads its part of what they report."""
 
 import copy
+from datetime import timedelta
 
 import pytest
 import torch
@@ -13,10 +14,18 @@ from torch.testing import assert_close
 
 import mlcls
 from mlcls import losses, transforms
+from mlcls._distributed import _cpu_twin, concatenate_ranks
 from tests.heads.cases import CASES, DEFAULTS, OFFICIAL, documented_loss, features_for
-from tests.support import on_two_ranks
+from tests.support import on_two_ranks, randomised
 
 UNEVEN_BATCHES = [(5, 2), (0, 3), (4, 4)]
+
+
+def batch_norms(model):
+    return [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+
+
+WITH_BATCHNORM = [case for case in [*DEFAULTS, OFFICIAL] if batch_norms(case.build())]
 
 
 def gradients(model):
@@ -82,6 +91,20 @@ def center_batches():
     return batches
 
 
+def own_batches(rank):
+    return [
+        (parts.split(sizes)[rank], target.split(sizes)[rank])
+        for (parts, target), sizes in zip(center_batches(), UNEVEN_BATCHES, strict=True)
+    ]
+
+
+def center_steps(criterion, batches):
+    return [
+        torch.autograd.grad(criterion(parts.requires_grad_(), target), parts)[0]
+        for parts, target in ((parts.clone(), target) for parts, target in batches)
+    ]
+
+
 def centres(rank):
     criterion, sent = losses.CenterLoss(1000, 6), []
     all_gather = dist.all_gather
@@ -89,10 +112,63 @@ def centres(rank):
         sent.append(rows.numel()),
         all_gather(out, rows, **options),
     )
-    for (parts, target), sizes in zip(center_batches(), UNEVEN_BATCHES, strict=True):
-        criterion(parts.split(sizes)[rank], target.split(sizes)[rank])
+    center_steps(criterion, own_batches(rank))
     dist.all_gather = all_gather
     return criterion.centers, max(sent)
+
+
+def compiled_centres(rank):
+    criterion = losses.CenterLoss(1000, 6)
+    compiled = torch.compile(criterion, backend="aot_eager", fullgraph=True)
+    gradients = center_steps(compiled, own_batches(rank))
+    return criterion.centers, gradients
+
+
+def centres_of_own_group(rank):
+    groups = [dist.new_group([member]) for member in range(2)]
+    criterion = copy.deepcopy(losses.CenterLoss(1000, 6, group=groups[rank]))
+    center_steps(criterion, own_batches(rank))
+    return criterion.centers
+
+
+def abandoned(rank):
+    """The error of rank 0, when rank 1 never takes its step."""
+    group, message = dist.new_group(), None
+    group.set_timeout(timedelta(seconds=1))
+    if rank == 0:
+        with pytest.raises(RuntimeError) as error:
+            losses.CenterLoss(1000, 6, group=group)(*own_batches(rank)[0])
+        message = str(error.value)
+    dist.barrier()
+    return message
+
+
+def cpu_twin(rank):
+    twin = _cpu_twin(dist.new_group(backend="cuda:gloo", timeout=timedelta(seconds=77)))
+    total = torch.tensor([rank + 1])
+    twin.allreduce([total]).wait()
+    return total.item(), twin.options._timeout
+
+
+def with_batch_statistics(case):
+    """A head that draws nothing but normalises by the batch, and two images of one cell."""
+    torch.manual_seed(0)
+    head = randomised(case.build()).eval()
+    for norm in batch_norms(head):
+        norm.train()
+    return head, features_for(2, 1, 1, dtype=torch.float64)
+
+
+def synchronised(case, rank):
+    """torch synchronises only GPUs, so each norm is given the whole batch by hand."""
+    head, features = with_batch_statistics(case)
+    head = nn.SyncBatchNorm.convert_sync_batchnorm(head)
+    for norm in batch_norms(head):
+        norm.forward = lambda rows, norm=norm: nn.modules.batchnorm._BatchNorm.forward(
+            norm, *concatenate_ranks(rows)
+        )[rank : rank + 1]
+    with torch.no_grad():
+        return tuple(head(features[rank : rank + 1])), head.state_dict()
 
 
 def work(rank):
@@ -104,7 +180,15 @@ def work(rank):
         return seeded(lambda: mlcls.create_model("test_resnet", head, num_classes=5, **options))
 
     mesh = init_device_mesh("cpu", (2,))
-    report = {"centres": centres(rank)}
+    report = {
+        "centres": centres(rank),
+        "compiled centres": compiled_centres(rank),
+        "centres of own group": centres_of_own_group(rank),
+        "abandoned": abandoned(rank),
+        "cpu twin": cpu_twin(rank),
+    }
+    for case in WITH_BATCHNORM:
+        report[f"synchronised {case}"] = synchronised(case, rank)
     for case in [*CASES, OFFICIAL]:
         report[f"ddp {case}"] = compare(seeded(case.build), head_step, rank)
     for case in DEFAULTS:
@@ -159,10 +243,60 @@ def test_centres_equal_those_of_one_process_and_are_never_sent(reports):
         assert most_sent == 5 * 6
 
 
-@pytest.mark.parametrize("case", [*DEFAULTS, OFFICIAL], ids=str)
-def test_sync_batchnorm_conversion_changes_no_result(case, device):
-    head, features = case.build().to(device), features_for(device=device)
-    head(features)
+def test_compiled_centres_equal_those_of_one_process(reports):
+    criterion = losses.CenterLoss(1000, 6)
+    expected = center_steps(criterion, center_batches())
+    for rank, report in enumerate(reports):
+        centers, gradients = report["compiled centres"]
+        assert_close(centers, criterion.centers)
+        for actual, whole, sizes in zip(gradients, expected, UNEVEN_BATCHES, strict=True):
+            assert_close(
+                actual, whole.split(sizes)[rank] * sum(sizes) / max(sizes[rank], 1), equal_nan=True
+            )
+
+
+def test_centres_are_shared_only_within_their_group(reports):
+    for rank, report in enumerate(reports):
+        criterion = losses.CenterLoss(1000, 6)
+        center_steps(criterion, own_batches(rank))
+        assert report["centres of own group"].equal(criterion.centers)
+
+
+def test_centres_wait_no_longer_than_their_group_allows(reports):
+    assert "1000ms" in reports[0]["abandoned"]
+
+
+def test_sizes_reach_the_hosts_of_a_group_without_a_cpu_backend(reports):
+    for report in reports:
+        assert report["cpu twin"] == (3, timedelta(seconds=77))
+
+
+def test_the_heads_with_batchnorm_are_found():
+    assert {"add_gcn", "interventional"} <= {case.name for case in WITH_BATCHNORM}
+
+
+@pytest.mark.parametrize("case", WITH_BATCHNORM, ids=str)
+def test_synchronised_ranks_of_one_image_equal_one_batch(reports, case):
+    head, features = with_batch_statistics(case)
+    expected = head(features)
+    for rank, report in enumerate(reports):
+        out, state = report[f"synchronised {case}"]
+        assert_close(out, tuple(field[rank : rank + 1] for field in expected))
+        assert_close(state, head.state_dict())
+
+
+@pytest.mark.parametrize("case", WITH_BATCHNORM, ids=str)
+def test_sync_batchnorm_conversion_changes_no_training_step(case, device):
+    head = randomised(case.build()).to(device)
+    features = features_for(dtype=torch.float64, device=device)
     converted = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(head))
-    assert not any(isinstance(m, nn.BatchNorm1d | nn.BatchNorm2d) for m in converted.modules())
-    assert_close(converted.eval()(features), head.eval()(features))
+    results = []
+    for module in (head, converted):
+        torch.manual_seed(0)
+        out = module(features)
+        documented_loss(out).backward()
+        results.append((out, gradients(module), module.state_dict(), module.eval()(features)))
+    assert_close(*results)
+    for norm in batch_norms(converted):
+        assert isinstance(norm, nn.SyncBatchNorm)
+        assert norm.running_mean.all()

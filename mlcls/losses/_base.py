@@ -1,7 +1,9 @@
 """What the losses share: the rule for targets, and the reductions."""
 
+from collections.abc import Callable
 from typing import Literal, get_args
 
+import torch
 from torch import Tensor, nn
 
 from mlcls._checks import check_choice, check_shape
@@ -13,7 +15,20 @@ Reduction = Literal["batchmean", "mean", "sum", "none"]
 _TARGET_HINT = "pass a 0 or 1 for each logit; mlcls.labels.multi_hot makes them from lists of tags"
 
 
-class TargetLoss(nn.Module):
+class Loss(nn.Module):
+    """A loss whose buffers follow a model to its device, but not into half precision."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Loss":
+        # Half precision would overflow a large weight, and round away a moving average's steps.
+        before = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)
+        for name, buffer in list(self.named_buffers(recurse=False)):
+            if buffer.dtype != before[name].dtype:
+                setattr(self, name, before[name].to(buffer.device, torch.float32))
+        return self
+
+
+class TargetLoss(Loss):
     """A loss against (B, K) targets that lie in [0, 1] or equal `ignore_index`."""
 
     def __init__(self, ignore_index: int | None) -> None:

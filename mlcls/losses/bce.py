@@ -100,7 +100,10 @@ class WeightedBCELoss(PerLabelLoss):
 
 
 def _per_class(name: str, values: float | Sequence[float] | Tensor, highest: float) -> Tensor:
-    values = torch.as_tensor(values).detach().clone()
+    # Plain numbers would take torch's default dtype, which may be half precision.
+    wide = torch.promote_types(torch.get_default_dtype(), torch.float32)
+    values = torch.as_tensor(values, dtype=None if hasattr(values, "dtype") else wide)
+    values = values.detach().clone()
     if values.ndim:
         check_shape(name, values, "K", hint="pass one number, or one per class")
     invalid = ~(values.isfinite() & (values >= 0) & (values <= highest))
@@ -115,4 +118,5 @@ def _per_class(name: str, values: float | Sequence[float] | Tensor, highest: flo
 def _matched(name: str, values: Tensor, logits: Tensor) -> Tensor:
     if values.ndim:
         check_shape(name, values, logits.shape[1], hint="it needs one value per class")
-    return values.to(logits)
+    # Values left on the CPU must not make every step wait for the GPU.
+    return values.to(logits, non_blocking=values.is_cpu)

@@ -1,18 +1,17 @@
 """The centre loss of WS-DAN, with centres that are a true moving average over all ranks."""
 
-from collections.abc import Callable
-
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from mlcls._checks import check_shape, check_sizes
-from mlcls._distributed import concatenate_ranks
+from mlcls._distributed import concatenate_ranks, world_size
 from mlcls._precision import at_least_float32, autocast_off
-from mlcls.losses._base import Reduction, checked_reduction, reduce
+from mlcls.losses._base import Loss, Reduction, checked_reduction, reduce
 
 
-class CenterLoss(nn.Module):
+class CenterLoss(Loss):
     """Pull each image's parts towards the direction of its class's running mean.
 
     Hu et al., "See Better Before Looking Closer" (WS-DAN), 2019.
@@ -31,6 +30,7 @@ class CenterLoss(nn.Module):
         num_classes: K.
         num_features: F, which is M·D for the `interventional` head.
         momentum: How far a centre moves towards each batch.
+        group: The process group whose ranks share the centres. By default, all ranks.
         reduction: `"batchmean"` or `"mean"` average over images; also `"sum"` and `"none"`.
 
     Shapes:
@@ -46,6 +46,7 @@ class CenterLoss(nn.Module):
     """
 
     centers: Tensor
+    _group_name: str | None = None
 
     def __init__(
         self,
@@ -53,12 +54,20 @@ class CenterLoss(nn.Module):
         num_features: int,
         *,
         momentum: float = 0.05,
+        group: "dist.ProcessGroup | None" = None,
         reduction: Reduction = "batchmean",
     ) -> None:
         super().__init__()
         check_sizes(num_classes=num_classes, num_features=num_features)
         if not 0 <= momentum <= 1:
             raise ValueError(f"expected momentum in [0, 1], got {momentum}")
+        if group is not None:
+            if not isinstance(group, dist.ProcessGroup):
+                raise TypeError(
+                    f"expected a process group that this rank belongs to, got {group!r}; "
+                    "pass each rank its own result of dist.new_group"
+                )
+            self._group_name = group.group_name  # The group itself cannot be copied or pickled.
         self.momentum = momentum
         self.reduction = checked_reduction(reduction)
         self.register_buffer("centers", torch.zeros(num_classes, num_features, dtype=torch.float32))
@@ -69,6 +78,11 @@ class CenterLoss(nn.Module):
         check_shape("target", target, parts.shape[0], hint="pass one class index per image")
         if target.is_floating_point() or target.dtype == torch.bool:
             raise TypeError(f"expected class indices as integers, got {target.dtype}")
+        if parts.device != self.centers.device:
+            raise ValueError(
+                f"expected parts on the centres' device, {self.centers.device}, got "
+                f"{parts.device}; move the loss too, with criterion.to(device)"
+            )
         target = target.long()
         torch._assert_async(
             ((target >= 0) & (target < num_classes)).all(),
@@ -78,27 +92,36 @@ class CenterLoss(nn.Module):
         centers = self.centers[target].to(parts.dtype)
         distance = (parts - F.normalize(centers, dim=1)).square().sum(dim=1)
         if self.training:
-            self._move_centers(*concatenate_ranks(parts.detach().float(), target))
+            update = self.centers, parts.detach().float(), target, self.momentum
+            if world_size() == 1:
+                _move_centers(*update)
+            else:
+                _move_shared_centers(*update, self._group_name)
         return reduce(distance * _is_set(centers), self.reduction)
 
-    def _move_centers(self, parts: Tensor, target: Tensor) -> None:
-        same_class = target[:, None] == target
-        with autocast_off(parts):
-            class_means = same_class.float() @ parts / same_class.sum(dim=1, keepdim=True)
-        centers = self.centers[target]
-        rate = torch.where(_is_set(centers), self.momentum, 1.0).float()
-        step = rate[:, None] * (class_means - centers)
-        # Only a class's first row moves it, so the sum is exact in any order and ranks agree.
-        moves = ~same_class.tril(diagonal=-1).any(dim=1) & step.isfinite().all()
-        self.centers.index_add_(0, target, torch.where(moves[:, None], step, 0.0))
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "CenterLoss":
-        # `.half()` would round away the small steps of a moving average.
-        centers = self.centers
-        super()._apply(fn, recurse)
-        if self.centers.dtype != torch.float32:
-            self.centers = centers.to(self.centers.device)
-        return self
+def _move_centers(centers: Tensor, parts: Tensor, target: Tensor, momentum: float) -> None:
+    same_class = target[:, None] == target
+    with autocast_off(parts):
+        class_means = same_class.float() @ parts / same_class.sum(dim=1, keepdim=True)
+    current = centers[target]
+    rate = torch.where(_is_set(current), momentum, 1.0).float()
+    step = rate[:, None] * (class_means - current)
+    # Only a class's first row moves it, so the sum is exact in any order and ranks agree.
+    moves = ~same_class.tril(diagonal=-1).any(dim=1) & step.isfinite().all()
+    centers.index_add_(0, target, torch.where(moves[:, None], step, 0.0))
+
+
+# An operator, which `torch.compile` calls as it is: the other ranks' batch sizes cannot be traced.
+@torch.library.custom_op(
+    "mlcls::move_shared_centers", mutates_args=["centers"], tags=[torch.Tag.cudagraph_unsafe]
+)
+def _move_shared_centers(
+    centers: Tensor, parts: Tensor, target: Tensor, momentum: float, group_name: str | None
+) -> None:
+    group = None if group_name is None else dist.distributed_c10d._resolve_process_group(group_name)
+    parts, target = concatenate_ranks(parts, target, group=group)
+    _move_centers(centers, parts, target, momentum)
 
 
 def _is_set(centers: Tensor) -> Tensor:

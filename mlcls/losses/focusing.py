@@ -21,6 +21,8 @@ class AsymmetricLoss(PerLabelLoss):
         gamma_pos: γ₊. The default is the paper's; timm has 1.
         gamma_neg: γ₋.
         margin: Negatives with a lower probability cost nothing.
+        detach_focus: Treat the weights (1 − p)^γ₊ and p_m^γ₋ as constants, as the authors' training
+            code does. The value is the same, and the gradient on negatives several times smaller.
         ignore_index: The target value that marks an unknown label.
         reduction: As for `BCELoss`.
 
@@ -33,12 +35,15 @@ class AsymmetricLoss(PerLabelLoss):
         tensor(0.6931)
     """
 
+    detach_focus = False
+
     def __init__(
         self,
         *,
         gamma_pos: float = 0.0,
         gamma_neg: float = 4.0,
         margin: float = 0.05,
+        detach_focus: bool = False,
         ignore_index: int | None = None,
         reduction: Reduction = "batchmean",
     ) -> None:
@@ -52,14 +57,16 @@ class AsymmetricLoss(PerLabelLoss):
         self.gamma_pos = gamma_pos
         self.gamma_neg = gamma_neg
         self.margin = margin
+        self.detach_focus = detach_focus
 
     def _log_likelihood(self, logits: Tensor, target: Tensor) -> Tensor:
-        positive = _focused_log_sigmoid(logits, self.gamma_pos)
+        positive = _focused_log_sigmoid(logits, self.gamma_pos, self.detach_focus)
         if self.margin:
             shifted = F.relu(logits.sigmoid() - self.margin)
-            negative = _power(shifted, self.gamma_neg) * (-shifted).log1p()
+            focus = _power(shifted.detach() if self.detach_focus else shifted, self.gamma_neg)
+            negative = focus * (-shifted).log1p()
         else:
-            negative = _focused_log_sigmoid(-logits, self.gamma_neg)
+            negative = _focused_log_sigmoid(-logits, self.gamma_neg, self.detach_focus)
         return torch.lerp(negative, positive, target)
 
 
@@ -133,10 +140,12 @@ class HillLoss(PerLabelLoss):
         return torch.lerp(negative, _focused_log_sigmoid(logits - 1, gamma=2), target)
 
 
-def _focused_log_sigmoid(logits: Tensor, gamma: float) -> Tensor:
+def _focused_log_sigmoid(logits: Tensor, gamma: float, detach_focus: bool = False) -> Tensor:
     """(1 − p)^γ·log p, in log space."""
-    log_probability = F.logsigmoid(logits)
-    return (gamma * F.logsigmoid(-logits)).exp() * log_probability if gamma else log_probability
+    if not gamma:
+        return F.logsigmoid(logits)
+    focus = (gamma * F.logsigmoid(-logits)).exp()
+    return (focus.detach() if detach_focus else focus) * F.logsigmoid(logits)
 
 
 def _power(base: Tensor, exponent: float) -> Tensor:

@@ -85,4 +85,8 @@ def test_bad_input_is_refused_and_moves_nothing():
         criterion(parts, torch.zeros(2))
     with pytest.raises(ValueError, match="one class index per image"):
         criterion(parts, torch.zeros(2, 4, dtype=torch.long))
+    with pytest.raises(ValueError, match=r"criterion\.to\(device\)"):
+        criterion(parts.to("meta"), torch.zeros(2, dtype=torch.long))
+    with pytest.raises(TypeError, match="that this rank belongs to"):
+        CenterLoss(4, 6, group=torch.distributed.GroupMember.NON_GROUP_MEMBER)
     assert not criterion.centers.any()

@@ -210,6 +210,55 @@ def test_half_precision_is_summed_in_float32(name, dtype, device):
     assert_close(loss, criterion(logits.double(), target).float(), rtol=1e-4, atol=0)
 
 
+@pytest.mark.parametrize(
+    "cast",
+    [
+        torch.nn.Module.half,
+        torch.nn.Module.bfloat16,
+        lambda criterion: torch.nn.ModuleList([criterion]).to(torch.float16)[0],
+        lambda criterion: criterion.type(torch.float16).double(),
+    ],
+    ids=["half", "bfloat16", "parent", "there and back"],
+)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: losses.BCELoss(pos_weight=[1, 1e5]),
+        lambda: losses.BCELoss(pos_weight=torch.tensor([1001, 100_000])),
+        lambda: losses.BCELoss(pos_weight=1e-9),
+        lambda: losses.WeightedBCELoss([0.123456, 0.999]),
+    ],
+    ids=["large", "integer", "small", "ratio"],
+)
+def test_casting_a_loss_keeps_every_digit_of_its_weights(make, cast):
+    logits, target = torch.tensor([[0.5, 2.0]] * 2).half(), torch.tensor([[1, 1], [1, 0]])
+    assert cast(make())(logits, target) == make()(logits, target)
+
+
+def test_a_half_precision_default_dtype_keeps_the_weights():
+    torch.set_default_dtype(torch.float16)
+    try:
+        criterion = losses.BCELoss(pos_weight=[1, 1e5])
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert criterion.pos_weight.tolist() == [1, 1e5]
+
+
+@pytest.mark.parametrize("margin", [0, 0.05])
+@given(z=st.floats(-8, 8))
+def test_a_detached_focus_only_weighs_the_gradient(margin, z):
+    options = {"gamma_pos": 1, "margin": margin}
+    logits, target = torch.tensor([[z, z]], dtype=float), torch.tensor([[1, 0]])
+    criterion = losses.AsymmetricLoss(**options, detach_focus=True)
+    loss, gradient = value_and_gradient(criterion, logits, target)
+    p = sigmoid(z)
+    shifted = max(p - margin, 0)
+    assert loss == losses.AsymmetricLoss(**options)(logits, target)
+    assert gradient[0].tolist() == pytest.approx(
+        [-((1 - p) ** 2), shifted**4 * p * (1 - p) / (1 - shifted)]
+    )
+
+
 def test_a_badly_wrong_positive_keeps_its_gradient():
     logits = torch.tensor([[-20.0, -200.0]])
     _, gradient = value_and_gradient(losses.AsymmetricLoss(), logits, torch.ones(1, 2))
