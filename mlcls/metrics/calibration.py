@@ -23,6 +23,7 @@ from mlcls.metrics._rows import (
 
 # In logits per deviation of the scores: flat enough to say nothing, steep enough to keep an order.
 LEAST_SLOPE = 0.01
+ROUNDING = 1e-5  # Logits that vary by less than this share are constant, but for noise.
 NEWTON_STEPS, TOLERANCE = 100, 1e-14
 
 
@@ -136,7 +137,9 @@ def _platt(column: Block) -> tuple[float, float]:
     target = np.where(positive, (positives + 1) / (positives + 2), 1 / (negatives + 2))
 
     centre = np.median(scores)
-    deviation = np.abs(scores - centre).mean() or LEAST_SLOPE  # constant scores get a scale of 1
+    deviation = np.abs(scores - centre).mean()
+    if deviation < ROUNDING * max(1, abs(centre)):
+        return 1, np.log(target.sum() / (1 - target).sum()) - centre
     standard, ones = (scores - centre) / deviation, np.ones_like(scores)
     slope, intercept = _logistic_regression(np.stack([standard, ones]), target)
     if slope < LEAST_SLOPE:  # The loss is convex, so the best allowed slope is the bound itself.

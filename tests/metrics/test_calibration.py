@@ -74,6 +74,14 @@ def test_a_class_that_is_ranked_backwards_is_flattened_and_keeps_its_ap():
     assert average_precision(logits, target) == average_precision(scores, target)
 
 
+@pytest.mark.parametrize("scores", [[5.0, 5.0], [1e-44, 0.0], [-7.0, -7.000001]])
+def test_rounding_noise_is_not_magnified(scores):
+    logits = torch.tensor(scores)[:, None]
+    calibration = calibrate(logits, torch.tensor([[1], [0]]))
+    assert calibration.scale == 1
+    assert_close(calibration(logits), torch.zeros(2, 1))
+
+
 def test_a_class_that_lacks_a_side_is_named_and_gets_the_shared_fit():
     target = torch.stack([torch.rand(50) < 0.5, torch.zeros(50), torch.ones(50)], dim=1)
     scores = torch.randn(50, 3) + 2 * target
