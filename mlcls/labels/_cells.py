@@ -15,16 +15,19 @@ from mlcls.labels._lines import excerpt
 
 PRESENT, ABSENT, UNKNOWN, INVALID = 1, 0, -1, -2
 
+# Most lists have one kind of quote and no escapes, and are split at their quotes.
+_PLAIN_LIST = re.compile(r"""\[(['"])[^'"\\]*\1(?:,? ?\1[^'"\\]*\1)*\]""")
 _QUOTED = r"""'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*\""""
 _ITEM = re.compile(rf"(?:np\.\w+\()?({_QUOTED}|-?\d+(?:\.\d*)?)\)?")
 # Python and JSON put commas between the items, and NumPy only spaces.
 _ITEMS = re.compile(rf"\s*(?:{_ITEM.pattern}(?:\s*,\s*|\s+|$))*")
 _BARE_ITEMS = re.compile(r"""(?!.*\.\.\.)(?!.*(?:^|[,\s])')[^\[\]{}":]*""", re.DOTALL)
 # Not every bracket opens a list: '(other)' and '[old] cat' are tags.
-_LIST_START = re.compile(r"""[\[{(]\s*['"\[{]|[\[{][^\]}]*[\]}]?$|\([\d\s,]*,[\d\s]*\)$|array\(""")
+_LIST_START = re.compile(
+    r"""[\[{(]\s*['"\[{]|[\[{][^\]}]*[\]}]?$|\([\d\s]*,[\d\s,]*\)$|(set)?\(\)$|array\("""
+)
 # Label Studio writes one choice as its name, and several in this way.
 _CHOICES = re.compile(r"""\{\s*['"]choices['"]\s*:\s*(\[.*\])\s*\}""", re.DOTALL)
-_EMPTY_LISTS = {"()", "set()"}
 
 
 def is_missing(cell: Any) -> bool:
@@ -53,7 +56,9 @@ def tags_in(cell: Any, separator: str | None) -> list[str]:
     """The tags of a cell that holds text, a list, or a list written as text."""
     if isinstance(cell, str):
         text = cell.strip()
-        if _LIST_START.match(text) or text in _EMPTY_LISTS:
+        if plain := _PLAIN_LIST.fullmatch(text):
+            return text.split(plain[1])[1::2]
+        if _LIST_START.match(text):
             return _written_list(text, separator)
         return [text] if separator is None else text.split(None if separator == " " else separator)
     if isinstance(cell, np.ndarray | Tensor):
@@ -67,7 +72,7 @@ def tags_in(cell: Any, separator: str | None) -> list[str]:
 
 
 def _written_list(text: str, separator: str | None) -> list[str]:
-    if text in _EMPTY_LISTS:
+    if text == "set()":
         return []
     written = choices[1] if (choices := _CHOICES.fullmatch(text)) else text
     if written[0] + written[-1] in ("[]", "()", "{}"):
@@ -127,6 +132,6 @@ def _declared(values: Any) -> set[str]:
 
 def _key(value: Any) -> float | str:
     """Values meet as numbers if they are numbers, so that -1 is '-1.0', and else in lower case."""
-    text = name_of(value).lower()
+    text = name_of(value).lower().replace("−", "-")
     is_number = re.fullmatch(r"[+-]?(\d+(\.\d*|,0{1,2})?|\.\d+)(e[+-]?\d+)?", text)
     return float(text.replace(",", ".")) if is_number else text

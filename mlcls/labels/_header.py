@@ -32,7 +32,7 @@ class Header(NamedTuple):
 def find_header(path: str | PathLike[str], named: list[str], *, allow_spaces: bool) -> Header:
     """The delimiter is the one that sets the named columns apart, so nothing is guessed."""
     top = list(_top_lines(path))
-    wanted = set(named)
+    wanted = _folded(named)
     # A space can be a delimiter only where a shifted cell would be refused, so not between tags.
     readings = [h for delimiter in ",\t;|" + " " * allow_spaces for h in _readings(top, delimiter)]
     if not readings:
@@ -44,13 +44,13 @@ def find_header(path: str | PathLike[str], named: list[str], *, allow_spaces: bo
     best = max(
         readings,
         key=lambda h: (
-            len(wanted & set(h.names)),
+            len(wanted & _folded(h.names)),
             len(h.names) > 1,
             h.delimiter != " ",
             -h.last_line,
         ),
     )
-    if missing := [name for name in named if name not in best.names]:
+    if missing := [name for name in named if name.casefold() not in _folded(best.names)]:
         raise ValueError(
             f"{path}: {no_column(missing[0], best.names)}. The header must be within the first "
             f"{MAX_HEADER_LINE} lines, with a comma, tab, semicolon or bar between the names"
@@ -58,6 +58,10 @@ def find_header(path: str | PathLike[str], named: list[str], *, allow_spaces: bo
     if best.delimiter == " " and best.widest_row == len(best.names) + 1:
         return best._replace(names=["", *best.names])  # CelebA has no name for its ids.
     return best
+
+
+def _folded(names: list[str]) -> set[str]:
+    return {name.casefold() for name in names}
 
 
 def no_column(column: str, names: list[str]) -> str:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
 
 MAX_TARGETS = 1 << 32
 # What a tag stands for if it is not the number of a class.
-_NOTHING, _REST_UNKNOWN = -1, -2
+_BLANK, _NO_CLASS, _REST_UNKNOWN = -1, -2, -3
 
 
 class _Pairs(NamedTuple):
@@ -140,20 +139,28 @@ class Reader:
         self, chunk: "DataFrame", column: int, separator: str | None, can_be_declared: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         """The row and the class of each tag in a chunk."""
-        found: list[list[int]] = []
-        numbers: dict[str, int] = {}
-        cells = chunk[column].tolist()
+        tags: list[str] = []
+        counts: list[int] = []
         try:
-            for cell in cells:
-                tags = [tag for tag in tags_in(cell, separator) if tag.strip()] or [""]
-                for tag in tags:
-                    if tag not in numbers:
-                        numbers[tag] = self._class_of(tag, can_be_declared)
-                found.append([numbers[tag] for tag in tags])
+            for cell in chunk[column].tolist():
+                listed = tags_in(cell, separator) or [""]
+                tags += listed
+                counts.append(len(listed))
         except ValueError as error:
-            raise self._error(chunk, len(found), column, str(error)) from None
-        rows = np.arange(len(found)).repeat([len(classes) for classes in found])
-        return rows, np.fromiter(chain.from_iterable(found), np.int32)
+            raise self._error(chunk, len(counts), column, str(error)) from None
+        rows = np.arange(len(counts)).repeat(counts)
+
+        numbers = dict.fromkeys(tags, _BLANK)
+        for tag in numbers:
+            try:
+                numbers[tag] = self._class_of(tag, can_be_declared)
+            except ValueError as error:
+                raise self._error(chunk, rows[tags.index(tag)], column, str(error)) from None
+        classes = np.fromiter(map(numbers.__getitem__, tags), np.int32)
+        if can_be_declared and "" in self.meanings.unknown:
+            has_tag = np.bincount(rows, classes != _BLANK) > 0
+            classes[~has_tag[rows]] = _REST_UNKNOWN
+        return rows, classes
 
     def _class_of(self, tag: str, can_be_declared: bool) -> int:
         if "\n" in tag.strip():
@@ -161,11 +168,12 @@ class Reader:
                 f"expected a tag on one line, got {excerpt(tag)}; close the cell's quote, or pass "
                 "separator='\\n' if each line is a tag"
             )
-        name = name_of(tag)
+        if not (name := name_of(tag)):
+            return _BLANK
         if can_be_declared and name in self.meanings.unknown:
             return _REST_UNKNOWN
-        if not name or (can_be_declared and name in self.meanings.absent):
-            return _NOTHING
+        if can_be_declared and name in self.meanings.absent:
+            return _NO_CLASS
         if self._is_fixed and name not in self._classes:
             fix = f"drop it with absent=[{name!r}]" if can_be_declared else "drop its rows"
             raise ValueError(

@@ -26,20 +26,23 @@ class Sheet:
     chunks: Iterator["DataFrame"]
 
     def position(self, column: str) -> int:
-        if (count := self.header.count(column)) > 1:
+        """Where a column is. Its case matters only if that tells two columns apart."""
+        alike = [i for i, name in enumerate(self.header) if name.casefold() == column.casefold()]
+        found = [i for i in alike if self.header[i] == column] or alike
+        if len(found) > 1:
             raise ValueError(
-                f"{self.name}: expected one column {column!r}, got {count}; rename the others"
+                f"{self.name}: expected one column {column!r}, got {len(found)}; rename the others"
             )
-        if not count:
+        if not found:
             raise ValueError(f"{self.name}: {no_column(column, self.header)}")
-        return self.header.index(column)
+        return found[0]
 
     def error(self, row: object, column: int, problem: str) -> ValueError:
         return ValueError(f"{self.name}, row {row}, column {self.header[column]!r}: {problem}")
 
 
 @contextmanager
-def open_sheet(source: Any, named: list[str], coded: set[str]) -> Iterator[Sheet]:
+def open_sheet(source: Any, named: list[str], coded: list[str]) -> Iterator[Sheet]:
     """Open a table that has the `named` columns, of which the `coded` hold 0, 1 and the like."""
     try:
         import pandas
@@ -55,6 +58,8 @@ def open_sheet(source: Any, named: list[str], coded: set[str]) -> Iterator[Sheet
         header = find_header(source, named, allow_spaces=bool(coded))
         # With a spare column, a row that is too long cannot lose its end unseen.
         names = header.names + [""] * (header.widest_row + 1 - len(header.names))
+        folded = {name.casefold() for name in coded}
+        dtypes = ["category" if name.casefold() in folded else object for name in names]
         with open_text(source, errors="strict") as (text, _):
             for _ in range(header.last_line):
                 text.readline()
@@ -62,7 +67,7 @@ def open_sheet(source: Any, named: list[str], coded: set[str]) -> Iterator[Sheet
                 text,
                 sep=r"\s+" if header.delimiter == " " else header.delimiter,
                 names=range(len(names)),
-                dtype={i: "category" if name in coded else object for i, name in enumerate(names)},
+                dtype=dict(enumerate(dtypes)),
                 index_col=False,
                 na_filter=False,
                 skipinitialspace=True,

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from os import PathLike
+from unicodedata import normalize
 
 import numpy as np
 import torch
@@ -113,7 +114,7 @@ def _matches_in_file(
     path: str | PathLike[str], positions: dict[str, int], prefix: str, progress: bool
 ) -> _Matches:
     def position_of(uri: str) -> int | None:
-        return positions.get(uri.strip().removeprefix(prefix).partition("/")[0])
+        return positions.get(normalize("NFC", uri.strip().removeprefix(prefix).partition("/")[0]))
 
     number = 0
     with closing(numbered_lines(path, progress=progress)) as lines:

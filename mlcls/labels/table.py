@@ -18,6 +18,9 @@ from mlcls.labels._sheet import Sheet, open_sheet
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+# What spreadsheets, databases and chat programs put under a table.
+_FOOTER = r"(grand )?totals?:?|sum:?|\(\d+ rows?\)|[-=`]+|#+ .*"
+
 
 class LabelTable(NamedTuple):
     """What `read_table` returns. Row i of `targets` belongs to `ids[i]`."""
@@ -77,7 +80,8 @@ def read_table(
             `class_names`, or a label that contradicts an earlier one.
 
     Warns:
-        UserWarning: If tags differ only in case, or look as if another `separator` were meant.
+        UserWarning: If tags differ only in case, or look as if another `separator` were meant, or
+            if the ids look like row numbers or end in a total.
 
     Examples:
         >>> import pandas as pd
@@ -100,8 +104,10 @@ def read_table(
 
     coded = columns or ([] if value is None else [name_of(value)])
     labelled = ([] if tags is None else [name_of(tags)]) + coded
-    with open_sheet(source, labelled + ([] if id is None else [name_of(id)]), set(coded)) as sheet:
+    with open_sheet(source, labelled + ([] if id is None else [name_of(id)]), coded) as sheet:
         positions = [sheet.position(name) for name in labelled]
+        if len(set(positions)) < len(positions):
+            raise ValueError(f"{sheet.name}: expected different columns, got one named twice")
         id_position = _id_position(sheet, id, positions)
         reader = Reader(sheet, id_position, meanings, class_names)
         if columns is not None:
@@ -119,6 +125,10 @@ def read_table(
         doubts += _separator_doubts(table.class_names, separator)
     if id is None and len(sheet.header) > len(positions) + 1:
         doubts += _id_doubts(table.ids, sheet.header[id_position])
+    if re.fullmatch(_FOOTER, table.ids[-1], re.IGNORECASE):
+        doubts.append(
+            f"the last row, {table.ids[-1]!r}, was read as an image; delete it if it is none"
+        )
     for doubt in doubts:
         warnings.warn(f"{sheet.name}: {doubt}", stacklevel=2)
     return table

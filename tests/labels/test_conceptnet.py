@@ -62,7 +62,7 @@ def test_matches_whole_terms_of_one_language_in_any_sense(source):
 
 
 def test_another_language_with_decomposed_accents(source):
-    pairs = source(("/c/fr/café", "/c/fr/thé"), ("/c/en/café", "/c/en/tea"))
+    pairs = source(("/c/fr/café", "/c/fr/the\u0301"), ("/c/en/café", "/c/en/tea"))
     graph = conceptnet_graph(pairs, ["Cafe\u0301", "THÉ"], language="fr")
     assert graph.tolist() == [[0, 1], [1, 0]]
 

@@ -89,6 +89,7 @@ SAVED = {
     "title": lambda rows: 'My "tags", May 2024\ntags\n\n' + written(rows),
     "excel-hint": lambda rows: "sep=;\n" + written(rows, delimiter=";"),
     "decomposed-tags": lambda rows: written(rows).replace("café", "cafe\u0301"),
+    "upper-case-header": lambda rows: written([[name.upper() for name in rows[0]], *rows[1:]]),
     "notes": lambda rows: written([[*row, 'two\nlines, "quoted"'] for row in rows]),
 }
 
@@ -290,6 +291,7 @@ def test_repeated_rows_fill_in_what_is_unknown(read, small_chunks):
         ("id,tags\na,cat;dog\n", TAGS, "'cat;dog' was read as one tag.*separator=';'"),
         ("id,tags\na,cat\nb,dog\nc,cat dog\n", {"tags": "tags"}, "separator=' '"),
         (",id,tags\n0,a,cat\n", TAGS, "row numbers; pass id="),
+        ("id,tags\na,cat\nTotal,\n", TAGS, "'Total', was read as an image"),
     ],
 )
 def test_warnings(read, text, options, message):
@@ -316,9 +318,10 @@ def test_warnings(read, text, options, message):
         ("id,tags\n" + "a,cat\n" * 61 + "b,cat,dog,emu\n", TAGS, "row 63: .*double quotes"),
         ('id,tags\na,cat\nb,"dog\nc,emu\n', TAGS, "row 3: .*close each quote"),
         ('id,tags\na,"cat\nb,dog"\n', TAGS, "row 2.*on one line"),
-        ("My title\nid;Tags\na;cat\n", TAGS, "a column 'tags', got 'id, Tags'.*nearest is 'Tags'"),
+        ("My title\nid;Tag\na;cat\n", TAGS, "a column 'tags', got 'id, Tag'.*nearest is 'Tag'"),
         ("\n" * 50 + "id,tags\na,cat\n", TAGS, "first 50 lines"),
         ("id,tags,tags\na,cat,dog\n", TAGS, "one column 'tags', got 2"),
+        ("id,tags\na,1\n", {"tags": "tags", "value": "Tags"}, "named twice"),
         ("tags,id\ncat,a\n", TAGS, "name the ids with id="),
         ("", TAGS, "empty file"),
         ("id,tags\n", TAGS, "rows under the header"),
