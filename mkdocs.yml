@@ -62,6 +62,7 @@ nav:
       - api/losses.md
       - api/labels.md
       - api/transforms.md
+      - api/localize.md
       - api/metrics.md
       - api/plot.md
       - api/convert.md

@@ -7,6 +7,7 @@ from mlcls.heads import create_head, list_heads
 from mlcls.model import Classifier, create_model, insert_fused_attention
 
 __version__ = "0.1.0"
+from mlcls import localize
 
 __all__ = [
     "CAM",
@@ -20,6 +21,7 @@ __all__ = [
     "labels",
     "layers",
     "list_heads",
+    "localize",
     "losses",
     "metrics",
     "plot",

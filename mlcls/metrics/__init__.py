@@ -3,9 +3,11 @@
 from mlcls.metrics.accumulator import MultiLabelMetrics
 from mlcls.metrics.accuracy import top_k_accuracy
 from mlcls.metrics.bootstrap import Comparison, paired_bootstrap
+from mlcls.metrics.box_accuracy import CorLoc, MaxBoxAccV2
 from mlcls.metrics.calibration import Calibration, calibrate
 from mlcls.metrics.errors import Errors, worst_errors
 from mlcls.metrics.inconsistency import attention_inconsistency
+from mlcls.metrics.mask_accuracy import MaskIoU, PixelAP
 from mlcls.metrics.pointing import pointing_game
 from mlcls.metrics.ranking import average_precision, mean_average_precision, roc_auc
 from mlcls.metrics.report import Report
@@ -15,8 +17,12 @@ from mlcls.metrics.thresholds import predict_labels, tune_thresholds
 __all__ = [
     "Calibration",
     "Comparison",
+    "CorLoc",
     "Errors",
+    "MaskIoU",
+    "MaxBoxAccV2",
     "MultiLabelMetrics",
+    "PixelAP",
     "Report",
     "attention_inconsistency",
     "average_precision",

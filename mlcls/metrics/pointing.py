@@ -8,7 +8,8 @@ from torch import Tensor
 
 from mlcls._checks import check_shape
 from mlcls.metrics._arrays import Array, to_host, to_tensor
-from mlcls.metrics._rows import check_scores, class_indices
+from mlcls.metrics._boxes import ImageSize, image_sizes, true_boxes
+from mlcls.metrics._rows import check_scores
 
 
 def pointing_game(
@@ -16,7 +17,7 @@ def pointing_game(
     boxes: Sequence[Array],
     labels: Sequence[Array],
     *,
-    image_size: Sequence[int] | Sequence[Sequence[int]] | Array,
+    image_size: ImageSize,
     tolerance: float = 0.0,
 ) -> Tensor:
     """Whether each class's map has its peak in a true box of that class.
@@ -49,25 +50,14 @@ def pointing_game(
     maps = to_tensor("maps", maps)
     check_shape("maps", maps, "B", "K", "H", "W", hint="pass one map per image and class")
     num_images, num_classes, height, width = maps.shape
-    if not len(boxes) == len(labels) == num_images:
-        raise ValueError(
-            f"expected boxes and labels for each of {num_images} images, got {len(boxes)} and "
-            f"{len(labels)}; pass lists with one tensor per image"
-        )
     if not tolerance >= 0:
         raise ValueError(f"expected a tolerance of at least 0 pixels, got {tolerance}")
-    sizes, values = _image_sizes(image_size, num_images), to_host(maps)
+    sizes, values = image_sizes(image_size, num_images), to_host(maps)
     check_scores(values, name="maps")
 
     hits = np.full((num_images, num_classes), np.nan)
-    for image, size in enumerate(sizes):
-        if len(boxes[image]) == len(labels[image]) == 0:
-            continue
-        x1, y1, x2, y2 = _corners(f"boxes[{image}]", boxes[image], size).T[..., None, None]
-        name = f"labels[{image}]"
-        box_labels = to_tensor(name, labels[image])
-        check_shape(name, box_labels, len(x1), hint="pass one class per box")
-        classes = class_indices(name, to_host(box_labels), num_classes)
+    for image, (corners, classes) in enumerate(true_boxes(boxes, labels, sizes, num_classes)):
+        size, (x1, y1, x2, y2) = sizes[image], corners.T[..., None, None]
         y = (np.arange(height)[:, None] + 0.5) * size[0] / height
         x = (np.arange(width) + 0.5) * size[1] / width
         near_box = np.hypot(x - x.clip(x1, x2), y - y.clip(y1, y2)) <= tolerance
@@ -75,40 +65,3 @@ def pointing_game(
             peaks = values[image, k] == values[image, k].max()
             hits[image, k] = 0 if peaks.all() else near_box[classes == k].any(0)[peaks].mean()
     return torch.from_numpy(hits)
-
-
-def _image_sizes(image_size: object, num_images: int) -> np.ndarray:
-    sizes = np.asarray(to_host(image_size) if isinstance(image_size, Tensor) else image_size, float)
-    if sizes.shape not in ((2,), (num_images, 2)) or not (sizes > 0).all():
-        raise ValueError(
-            f"expected image_size to be a positive (height, width), or one for each of "
-            f"{num_images} images, got {image_size}"
-        )
-    return np.broadcast_to(sizes, (num_images, 2))
-
-
-def _corners(name: str, boxes: Array, size: np.ndarray) -> np.ndarray:
-    """Refuse boxes in another format, which would give a plausible but wrong score."""
-    boxes = to_tensor(name, boxes)
-    check_shape(name, boxes, "n", 4, hint="pass corners x1, y1, x2, y2")
-    corners = to_host(boxes).astype(float)
-    ordered = (corners[:, :2] <= corners[:, 2:]).all(1)
-    # A pixel of slack admits rounding, and corners that are counted from 1.
-    inside = ((corners >= -1) & (corners <= np.tile(size[::-1], 2) + 1)).all(1)
-    if not ordered.all():
-        raise ValueError(
-            f"expected {name} as x1, y1, x2, y2, got {corners[~ordered][0].tolist()}; convert "
-            "other formats with torchvision.ops.box_convert"
-        )
-    if not inside.all():
-        raise ValueError(
-            f"expected {name} within an image of height {size[0]:g} and width {size[1]:g}, got "
-            f"{corners[~inside][0].tolist()}; pass the (height, width) in which the boxes were "
-            "measured, and clip them after a crop"
-        )
-    if size.min() > 1 and (corners <= 1).all() and (corners % 1).any():
-        raise ValueError(
-            f"expected {name} in pixels, got {corners[0].tolist()}; for fractions of the image, "
-            "pass image_size=(1, 1)"
-        )
-    return corners

@@ -7,11 +7,13 @@ used, so there is nothing to close.
 
 from mlcls.plot.charts import average_precision, label_graph
 from mlcls.plot.gallery import worst_errors
+from mlcls.plot.locations import boxes
 from mlcls.plot.overlays import attention_views, consistency, heatmaps
 
 __all__ = [
     "attention_views",
     "average_precision",
+    "boxes",
     "consistency",
     "heatmaps",
     "label_graph",

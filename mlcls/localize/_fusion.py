@@ -1,0 +1,150 @@
+"""Class maps, fused over scales and flips."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mlcls._checks import check_shape
+from mlcls._precision import at_least_float32
+from mlcls._probing import probing
+from mlcls.cam import CAM, _indices
+from mlcls.metrics._regions import is_flat
+
+Classes = Sequence[int] | Tensor | None
+MAX_SCALE = 8
+
+
+@torch.no_grad()
+def class_maps(
+    model: nn.Module,
+    images: Tensor,
+    *,
+    classes: Classes = None,
+    scales: Sequence[float] = (1.0, 1.5),
+    flip: bool = True,
+) -> Tensor:
+    """Each class's map at the images' size, fused over views and scaled to [0, 1].
+
+        F = Σ_views ReLU(the view's map, resized to the image and mirrored back)
+        M = (F − min F) / (max F − min F)
+
+    A map that is flat, or nowhere positive, becomes 0. Every other map peaks at 1, even that of an
+    absent class, so choose the classes by their logits or by the known labels.
+
+    The model runs in eval mode, one view at a time, and is left in the mode it was in. Only the
+    chosen classes' maps are enlarged.
+
+    Args:
+        model: A module whose output has `maps`, such as a `Classifier` or a `CAM`, or a
+            `Classifier` whose head has `attention_maps`.
+        images: (B, 3, H, W), normalised as the model expects.
+        classes: The indices of the classes to map, in order: a list, a tensor, or a (B, C) tensor
+            that gives each image its own. By default, all.
+        scales: The sizes of the views, as multiples of the images' size, up to 8. At any scale
+            but 1, sides are rounded to a whole number of the model's cells or patches.
+        flip: Also look at each view's mirror image.
+
+    Returns:
+        (B, C, H, W), with C = K by default, on the images' device and in at least float32.
+
+    Examples:
+        >>> import torch, mlcls
+        >>> model = mlcls.create_model("resnet10t", num_classes=20)
+        >>> class_maps(model, torch.randn(2, 3, 64, 96), classes=[7, 11]).shape
+        torch.Size([2, 2, 64, 96])
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a model and then its images, got {type(model).__name__} first")
+    check_shape("images", images, "B", "C", "H", "W", hint="pass a batch, such as image[None]")
+    if not images.is_floating_point():
+        raise TypeError(f"expected float images, got {images.dtype}; normalise them as in training")
+    scales = _checked_scales(scales)
+    if isinstance(classes, Sequence) and not classes:  # which torch would read as floats
+        classes = torch.zeros(0, dtype=torch.int64)
+    size = images.shape[2:]
+    fused: Any = 0
+    with probing(model):
+        stride = _stride(model, images) if set(scales) != {1} else 1
+        for scale in scales:
+            view = images if scale == 1 else _rescaled(images, scale, stride)
+            for mirrored in (False, True) if flip else (False,):
+                maps = _maps_of_view(model, view.flip(-1) if mirrored else view, classes, scale)
+                maps = at_least_float32(maps.flip(-1) if mirrored else maps)
+                fused += resized(maps, size).relu()
+    return _to_unit_range(fused)
+
+
+def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
+    """Bilinear resizing, which also takes maps for no class."""
+    if maps.numel() == 0:
+        return maps.new_zeros(*maps.shape[:2], *size)
+    return F.interpolate(maps, tuple(size), mode="bilinear")
+
+
+def _checked_scales(scales: Sequence[float]) -> list[float]:
+    given = [float(scale) for scale in scales] if isinstance(scales, Iterable) else []
+    if not given or not all(0 < scale <= MAX_SCALE for scale in given):
+        raise ValueError(
+            f"expected scales to be a list of factors above 0 and up to {MAX_SCALE}, such as "
+            f"(1, 1.5), got {scales!r}; divide sizes in pixels by the images' size"
+        )
+    return given
+
+
+def _stride(model: nn.Module, images: Tensor) -> int:
+    """The side of a cell in pixels: the backbone's own word, or what one image shows."""
+    declared = getattr(getattr(model, "backbone", None), "stride", None)
+    if isinstance(declared, int):
+        return declared
+    rows, columns = _maps(model, images[:1], [0]).shape[2:]
+    stride = images.shape[2] // rows
+    return stride if (rows * stride, columns * stride) == images.shape[2:] else 1
+
+
+def _rescaled(images: Tensor, scale: float, stride: int) -> Tensor:
+    size = [max(1, round(side * scale / stride)) * stride for side in images.shape[2:]]
+    view = F.interpolate(at_least_float32(images), size, mode="bilinear", antialias=True)
+    return view.to(images.dtype)
+
+
+def _maps_of_view(model: nn.Module, view: Tensor, classes: Classes, scale: float) -> Tensor:
+    try:
+        return _maps(model, view, classes)
+    except (AssertionError, ValueError) as error:  # timm asserts the size that it was built for
+        if scale == 1:
+            raise
+        raise ValueError(
+            f"the view at scale {scale:g}, of {view.shape[2]}×{view.shape[3]} pixels, failed: "
+            f"{error}. If the model takes only one size, pass scales=[1]"
+        ) from error
+
+
+def _maps(model: Any, images: Tensor, classes: Classes) -> Tensor:
+    """The chosen classes' maps, on the model's own grid."""
+    if isinstance(model, CAM):
+        return model(images, classes).maps
+    if hasattr(getattr(model, "head", None), "attention_maps"):
+        maps = model.head.attention_maps(model.backbone(images))
+    else:
+        output = model(images)
+        if not hasattr(output, "maps"):
+            raise TypeError(
+                f"expected a model whose output has class maps, got {type(output).__name__}; "
+                'choose a head that has them, such as "avg_pool", or wrap a timm classifier in '
+                "mlcls.CAM"
+            )
+        maps = output.maps
+    check_shape("the model's maps", maps, len(images), "K", "h", "w")
+    if classes is None:
+        return maps
+    chosen = _indices(classes, images, maps.shape[1]).expand(len(images), -1)
+    return maps[torch.arange(len(images), device=maps.device)[:, None], chosen]
+
+
+def _to_unit_range(maps: Tensor) -> Tensor:
+    low, high = maps.amin((2, 3), keepdim=True), maps.amax((2, 3), keepdim=True)
+    return maps.sub_(low).div_((high - low).masked_fill(is_flat(low, high), math.inf))

@@ -1,0 +1,151 @@
+"""Do the regions of a class's map frame an object of that class?"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torchvision.ops import box_iou
+
+from mlcls.metrics._arrays import Array
+from mlcls.metrics._boxes import Classes, ImageSize, classes_of_maps, image_sizes, true_boxes
+from mlcls.metrics._regions import check_threshold, regions, require_scipy
+from mlcls.metrics._tally import Tally, unit_maps
+
+THRESHOLDS = np.arange(100) / 100
+
+
+class _BoxAccuracy(Tally):
+    """Counts the misses and hits among (image, present class) pairs, by IoU and threshold."""
+
+    def __init__(self, thresholds: np.ndarray, ious: Sequence[float], *, peak_only: bool) -> None:
+        require_scipy()
+        super().__init__(2, len(ious), len(thresholds))
+        self._thresholds, self._ious, self._peak_only = thresholds, np.array(ious), peak_only
+
+    def update(
+        self,
+        maps: Array,
+        boxes: Sequence[Array],
+        labels: Sequence[Array],
+        *,
+        image_size: ImageSize,
+        classes: Classes = None,
+    ) -> None:
+        """Count one batch, on the CPU.
+
+        Args:
+            maps: (B, K, H, W) in [0, 1]. Each covers its whole image, at any resolution.
+            boxes: For each image, (n, 4) true corners `x1, y1, x2, y2` in its pixels; n may be 0.
+            labels: For each image, the (n,) class indices of its boxes.
+            image_size: `(height, width)` of the images in which the boxes were measured, or
+                (B, 2) if they differ.
+            classes: The class of each map, if `class_maps` was given some. A present class that
+                has no map is a miss.
+        """
+        values = unit_maps(maps)
+        num_images, num_maps, height, width = values.shape
+        sizes = image_sizes(image_size, num_images)
+        mapped = classes_of_maps(classes, num_images, num_maps)
+        truth = true_boxes(boxes, labels, sizes, num_maps if classes is None else None)
+        for image, (corners, box_classes) in enumerate(truth):
+            for k in np.unique(box_classes):
+                overlap = np.zeros(len(self._thresholds))
+                for index in np.flatnonzero(mapped[image] == k)[:1]:
+                    for level, found in self._boxes(values[image, index]):
+                        found = found * np.tile(sizes[image, ::-1], 2) / np.tile([width, height], 2)
+                        np.maximum.at(overlap, level, _best_iou(found, corners[box_classes == k]))
+                hit = overlap >= self._ious[:, None]
+                self._counts += np.stack([~hit, hit])
+
+    def _boxes(self, values: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for level, corners, has_peak in regions(values, self._thresholds):
+            yield (level[has_peak], corners[has_peak]) if self._peak_only else (level, corners)
+
+    def _best(self, all_ranks: bool) -> tuple[list[float], list[float], int]:
+        """For each IoU the best accuracy and its threshold, and the number of pairs."""
+        misses, hits = self._total(all_ranks)
+        pairs = int(misses[0, 0] + hits[0, 0])
+        if pairs == 0:
+            raise ValueError("expected at least one true box, got none; call update first")
+        return (hits.max(1) / pairs).tolist(), self._thresholds[hits.argmax(1)].tolist(), pairs
+
+
+class CorLoc(_BoxAccuracy):
+    """The share of (image, present class) pairs whose top box overlaps a true box of that class.
+
+    The top box is that of the connected region which holds the map's peak: the first that
+    `mlcls.localize.boxes` gives for the class. A map without a box misses.
+
+    Args:
+        threshold: The value that a region's pixels exceed. With `None`, the best of 0, 0.01, …,
+            0.99 is found and reported: do that on validation data, and pass it here for the test.
+        iou: The least intersection over union that is a hit.
+
+    Examples:
+        >>> import torch
+        >>> maps = torch.zeros(1, 2, 4, 4)
+        >>> maps[0, :, :2, :2] = 1  # both classes mark the top left quarter
+        >>> boxes = torch.tensor([[0, 0, 50, 40], [50, 50, 100, 100]])
+        >>> corloc = CorLoc(threshold=0.5)
+        >>> corloc.update(maps, [boxes], [torch.tensor([0, 1])], image_size=(100, 100))
+        >>> corloc.compute()
+        {'CorLoc': 0.5, 'threshold': 0.5, 'pairs': 2}
+    """
+
+    def __init__(self, *, threshold: float | None = None, iou: float = 0.5) -> None:
+        if threshold is not None:
+            check_threshold(threshold)
+        if not 0 < iou <= 1:
+            raise ValueError(f"expected iou above 0 and up to 1, such as 0.5, got {iou}")
+        thresholds = THRESHOLDS if threshold is None else np.array([float(threshold)])
+        super().__init__(thresholds, [iou], peak_only=True)
+
+    def compute(self, *, all_ranks: bool = True) -> dict[str, float]:
+        """`"CorLoc"` in [0, 1], its `"threshold"` and the number of `"pairs"`.
+
+        Args:
+            all_ranks: In a process group, add the counts of all ranks, which must all call this.
+        """
+        (accuracy,), (threshold,), pairs = self._best(all_ranks)
+        return {"CorLoc": accuracy, "threshold": threshold, "pairs": pairs}
+
+
+class MaxBoxAccV2(_BoxAccuracy):
+    """Box accuracy at the best threshold, averaged over several IoUs.
+
+    Choe et al., "Evaluating Weakly Supervised Object Localization Methods Right", CVPR 2020.
+
+    An (image, present class) pair is a hit if the box of *any* region of its map overlaps a true
+    box of the class. For each IoU of 0.3, 0.5 and 0.7, one threshold out of 0, 0.01, …, 0.99 is
+    chosen for the whole data set.
+
+    Examples:
+        >>> import torch
+        >>> maps = torch.zeros(1, 1, 10, 10)
+        >>> maps[..., :6, :] = 1  # an IoU of 0.6 with the whole image
+        >>> boxes = torch.tensor([[0, 0, 10, 10]])
+        >>> accuracy = MaxBoxAccV2()
+        >>> accuracy.update(maps, [boxes], [torch.tensor([0])], image_size=(10, 10))
+        >>> result = accuracy.compute()
+        >>> round(result["MaxBoxAccV2"], 3), result["BoxAcc@0.5"], result["BoxAcc@0.7"]
+        (0.667, 1.0, 0.0)
+    """
+
+    def __init__(self) -> None:
+        super().__init__(THRESHOLDS, [0.3, 0.5, 0.7], peak_only=False)
+
+    def compute(self, *, all_ranks: bool = True) -> dict[str, float]:
+        """`"MaxBoxAccV2"` in [0, 1], `"pairs"`, and the likes of `"BoxAcc@0.5"`, `"threshold@0.5"`.
+
+        Args:
+            all_ranks: In a process group, add the counts of all ranks, which must all call this.
+        """
+        accuracies, thresholds, pairs = self._best(all_ranks)
+        result = {"MaxBoxAccV2": sum(accuracies) / len(accuracies), "pairs": pairs}
+        for iou, accuracy, threshold in zip(self._ious, accuracies, thresholds, strict=True):
+            result |= {f"BoxAcc@{iou}": accuracy, f"threshold@{iou}": threshold}
+        return result
+
+
+def _best_iou(found: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    return box_iou(torch.from_numpy(found), torch.from_numpy(truth)).numpy().max(1)
