@@ -1,13 +1,23 @@
 """Heads, losses and metrics for multi-label and fine-grained image classification."""
 
-from mlcls import convert, heads, labels, layers, losses, metrics, plot, transforms
+from mlcls import (
+    convert,
+    heads,
+    labels,
+    layers,
+    localize,
+    losses,
+    metrics,
+    plot,
+    testing,
+    transforms,
+)
 from mlcls.backbone import Backbone
 from mlcls.cam import CAM
-from mlcls.heads import create_head, list_heads
+from mlcls.heads import create_head, list_heads, register_head
 from mlcls.model import Classifier, create_model, insert_fused_attention
 
-__version__ = "0.1.0"
-from mlcls import localize
+__version__ = "0.2.0"
 
 __all__ = [
     "CAM",
@@ -25,5 +35,7 @@ __all__ = [
     "losses",
     "metrics",
     "plot",
+    "register_head",
+    "testing",
     "transforms",
 ]

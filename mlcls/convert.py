@@ -1,12 +1,16 @@
 """Load the checkpoints that the papers' authors published.
 
-Each function takes what `torch.load(path, map_location="cpu")` returns, reads the widths from the
-shapes, and gives a module in eval mode and in the checkpoint's precision.
+Each function takes a checkpoint's path, or the dict in it, reads the widths from the shapes, and
+gives a module in eval mode and in the checkpoint's precision. A file is read with
+`weights_only=True`, and may hold NumPy's arrays and numbers besides tensors.
 """
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from mlcls.heads import ADDGCNHead, InterventionalHead
@@ -14,6 +18,7 @@ from mlcls.model import Classifier, create_model
 
 __all__ = ["add_gcn_head", "add_gcn_model", "interventional_head"]
 
+Checkpoint = Mapping[str, Any] | str | os.PathLike[str]
 _State = dict[str, Tensor]
 
 # The authors' names and ours, for a tensor or a whole module.
@@ -41,7 +46,7 @@ _RESNET = {
 _RESNET_BY_THIRD_STAGE = {6: "resnet50", 23: "resnet101", 36: "resnet152"}
 
 
-def add_gcn_head(state_dict: Mapping[str, Any]) -> ADDGCNHead:
+def add_gcn_head(state_dict: Checkpoint) -> ADDGCNHead:
     """The `official=True` head of an ADD-GCN checkpoint, which may hold a backbone too.
 
     The authors' COCO classes are in alphabetical order.
@@ -53,23 +58,36 @@ def add_gcn_head(state_dict: Mapping[str, Any]) -> ADDGCNHead:
     return head.eval()
 
 
-def add_gcn_model(state_dict: Mapping[str, Any]) -> Classifier:
-    """A whole ADD-GCN checkpoint, as a timm ResNet with an `official=True` head."""
+def add_gcn_model(state_dict: Checkpoint, *, img_size: int | tuple[int, int] = 448) -> Classifier:
+    """A whole ADD-GCN checkpoint, as a timm ResNet with an `official=True` head.
+
+    The authors train and test at 448 px. That head sums over positions, so another `img_size`
+    changes the scale of its logits.
+    """
     state = _unwrap(state_dict)
     _, num_classes, options = _add_gcn_arguments(state)
-    model = create_model(_resnet(state), "add_gcn", num_classes=num_classes, **options)
+    model = create_model(
+        _resnet(state), "add_gcn", num_classes=num_classes, img_size=img_size, **options
+    )
     _load(model.backbone.model, state, _RESNET)
     _load(model.head, state, _ADD_GCN)
     return model.eval()
 
 
-def interventional_head(state_dict: Mapping[str, Any]) -> InterventionalHead:
+def interventional_head(state_dict: Checkpoint) -> InterventionalHead:
     """The head of a CAL checkpoint, which may hold a backbone too.
 
     CAL predicts with `factual_logits`. Its ResNet has a last-stage stride of 1, so feed this head
-    from the same.
+    from the same. A checkpoint of `inception_mixed_7c` is refused, since that model takes its
+    attention from the features' first channels. Only the backbone's keys tell it apart.
     """
     state = _unwrap(state_dict)
+    if any(".branch3x3_2a." in key for key in state):  # in Inception's last two blocks alone
+        raise ValueError(
+            "expected a checkpoint whose attention layer was trained, got one of "
+            "inception_mixed_7c, which takes the features' first channels as its attention; "
+            "use one of a ResNet or of inception_mixed_6e"
+        )
     num_maps, in_channels = _shape(state, "attentions.conv.weight", "CAL")[:2]
     num_classes = _shape(state, "fc.weight", "CAL")[0]
     head = InterventionalHead(in_channels, num_classes, num_maps=num_maps, dropout=0, prior=None)
@@ -77,11 +95,24 @@ def interventional_head(state_dict: Mapping[str, Any]) -> InterventionalHead:
     return head.eval()
 
 
-def _unwrap(checkpoint: Mapping[str, Any]) -> _State:
+def _read(path: str | os.PathLike[str]) -> Any:
+    """CAL keeps NumPy's arrays and numbers in `logs`, under NumPy 1's names if it ran on that."""
+    builders = {"_reconstruct": np.zeros(0).__reduce__()[0], "scalar": np.float64().__reduce__()[0]}
+    allowed: list[Any] = [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhiqlefd"}]
+    for module in ("numpy.core.multiarray", "numpy._core.multiarray"):
+        allowed += [(builder, f"{module}.{name}") for name, builder in builders.items()]
+    # Leaving the context withdraws its entries, even those that the user had allowed before.
+    already = torch.serialization.get_safe_globals()
+    with torch.serialization.safe_globals([entry for entry in allowed if entry not in already]):
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _unwrap(checkpoint: Checkpoint) -> _State:
+    if isinstance(checkpoint, str | os.PathLike):
+        checkpoint = _read(checkpoint)
     if not isinstance(checkpoint, Mapping):
         raise TypeError(
-            f"expected a state dict, got {type(checkpoint).__name__}; "
-            'pass torch.load(path, map_location="cpu")'
+            f"expected a checkpoint's path or its dict, got {type(checkpoint).__name__}"
         )
     state = checkpoint.get("state_dict", checkpoint)
     return {key.removeprefix("module."): value for key, value in state.items()}

@@ -1,3 +1,7 @@
+import pickle
+from fractions import Fraction
+
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -53,14 +57,20 @@ def test_a_whole_add_gcn_model_matches_a_torchvision_trunk(tmp_path):
     model = convert.add_gcn_model({"state_dict": state})
     expected = convert.add_gcn_head(state)(trunk(images))
     assert_close(model(images), expected)
+    assert model.backbone.input_size == (3, 448, 448)
+    model = convert.add_gcn_model(state, img_size=64)
+    assert model.backbone.input_size == (3, 64, 64)
     model.save_pretrained(tmp_path)
     assert_close(mlcls.Classifier.from_pretrained(tmp_path)(images), expected)
 
 
 def test_bad_checkpoints_are_refused():
     _, state = golden("add_gcn")
-    with pytest.raises(TypeError, match=r"torch\.load"):
-        convert.add_gcn_head("checkpoint.pth")
+    with pytest.raises(TypeError, match="path or its dict"):
+        convert.add_gcn_head(nn.Identity())
+    mixed_7c = {"features.17.branch3x3_2a.conv.weight": torch.zeros(1)}
+    with pytest.raises(ValueError, match="inception_mixed_7c"):
+        convert.interventional_head(golden("interventional")[1] | mixed_7c)
     with pytest.raises(ValueError, match="checkpoint of CAL"):
         convert.interventional_head(state)
     with pytest.raises(ValueError, match="add_gcn_head loads the head alone"):
@@ -70,3 +80,17 @@ def test_bad_checkpoints_are_refused():
     del state["gcn.bn_global.running_var"]
     with pytest.raises(ValueError, match=r"gcn\.bn_global\.running_var"):
         convert.add_gcn_head(state)
+
+
+@pytest.mark.parametrize("numpy_module", [b"numpy._core", b"numpy.core"])
+def test_a_file_may_hold_numpys_arrays_but_no_other_objects(numpy_module, tmp_path):
+    arrays, state = golden("interventional")
+    logs = {"epoch": 3, "train_acc": np.array([61.5, 88.0]), "loss": np.float32(0.5)}
+    file, allowed = tmp_path / "model.ckpt", set(torch.serialization.get_safe_globals())
+    torch.save({"logs": logs, "state_dict": state}, file, _use_new_zipfile_serialization=False)
+    file.write_bytes(file.read_bytes().replace(b"numpy._core", numpy_module))
+    assert_close(convert.interventional_head(file)(arrays["features"]).parts, arrays["parts"])
+    assert set(torch.serialization.get_safe_globals()) == allowed
+    torch.save({"logs": Fraction(1, 2), "state_dict": state}, file)
+    with pytest.raises(pickle.UnpicklingError, match="Fraction"):
+        convert.interventional_head(str(file))

@@ -1,15 +1,19 @@
 """Heads, which turn a feature map (B, D, H, W) into a named tuple that starts with `logits`."""
 
-from mlcls.heads._registry import create_head, list_heads
+from mlcls.heads._registry import create_head, list_heads, register_head
+
+# Importing a head registers it, so this is the order of `list_heads()`.
+# isort: off
+from mlcls.heads.pooling import AvgPoolHead, MaxPoolHead, PoolingOutput
 from mlcls.heads.add_gcn import ADDGCNHead, ADDGCNOutput
 from mlcls.heads.cadm import CADMHead, CADMOutput
-from mlcls.heads.csra import CSRAHead, CSRAOutput
-from mlcls.heads.interventional import InterventionalHead, InterventionalOutput
-from mlcls.heads.ml_decoder import MLDecoderHead, MLDecoderOutput
-from mlcls.heads.ml_gcn import MLGCNHead, MLGCNOutput
 from mlcls.heads.mladg import MLADGHead, MLADGOutput
-from mlcls.heads.pooling import AvgPoolHead, MaxPoolHead, PoolingOutput
+from mlcls.heads.interventional import InterventionalHead, InterventionalOutput
+from mlcls.heads.ml_gcn import MLGCNHead, MLGCNOutput
+from mlcls.heads.csra import CSRAHead, CSRAOutput
+from mlcls.heads.ml_decoder import MLDecoderHead, MLDecoderOutput
 from mlcls.heads.query2label import Query2LabelHead, Query2LabelOutput
+from mlcls.heads.linear import LinearHead, LinearOutput
 
 __all__ = [
     "ADDGCNHead",
@@ -21,6 +25,8 @@ __all__ = [
     "CSRAOutput",
     "InterventionalHead",
     "InterventionalOutput",
+    "LinearHead",
+    "LinearOutput",
     "MLADGHead",
     "MLADGOutput",
     "MLDecoderHead",
@@ -33,4 +39,5 @@ __all__ = [
     "Query2LabelOutput",
     "create_head",
     "list_heads",
+    "register_head",
 ]

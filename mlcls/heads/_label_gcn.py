@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mlcls.layers._dense_graph import checked_label_vectors
+from mlcls.layers._dense_graph import private_label_vectors
 
 _LEARNT_VECTOR_SIZE = 300
 
@@ -24,7 +24,7 @@ class LabelGCN(nn.Module):
             learnt = torch.empty(len(adjacency), _LEARNT_VECTOR_SIZE).normal_(std=0.4)
             self.vectors = nn.Parameter(learnt)
         else:
-            self.register_buffer("vectors", checked_label_vectors(label_vectors, len(adjacency)))
+            self.register_buffer("vectors", private_label_vectors(label_vectors, len(adjacency)))
         self.first = nn.Linear(self.vectors.shape[1], hidden, bias=False)
         self.second = nn.Linear(hidden, out_channels, bias=False)
 

@@ -1,34 +1,103 @@
-"""Heads by name."""
+"""Heads by name, and the record that each keeps of how it was built."""
 
-from collections.abc import Mapping, Sequence
-from inspect import signature
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from copy import deepcopy
+from functools import wraps
+from inspect import Parameter, signature
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 
-from mlcls._checks import check_choice
-from mlcls.heads.add_gcn import ADDGCNHead
-from mlcls.heads.cadm import CADMHead
-from mlcls.heads.csra import CSRAHead
-from mlcls.heads.interventional import InterventionalHead
-from mlcls.heads.ml_decoder import MLDecoderHead
-from mlcls.heads.ml_gcn import MLGCNHead
-from mlcls.heads.mladg import MLADGHead
-from mlcls.heads.pooling import AvgPoolHead, MaxPoolHead
-from mlcls.heads.query2label import Query2LabelHead
+from mlcls._checks import check_choice, check_sizes
 
-HEADS: dict[str, type[nn.Module]] = {
-    "avg_pool": AvgPoolHead,
-    "max_pool": MaxPoolHead,
-    "add_gcn": ADDGCNHead,
-    "cadm": CADMHead,
-    "mladg": MLADGHead,
-    "interventional": InterventionalHead,
-    "ml_gcn": MLGCNHead,
-    "csra": CSRAHead,
-    "ml_decoder": MLDecoderHead,
-    "query2label": Query2LabelHead,
-}
+Options = dict[str, Any]
+# The final map, the embedding, or a list of so many stages.
+Reads = Literal["map", "embedding"] | int
+HeadClass = TypeVar("HeadClass", bound=type[nn.Module])
+
+
+class Registration(NamedTuple):
+    """All that the rest of the package knows about a kind of head; see `register_head`."""
+
+    name: str
+    cls: type[nn.Module]
+    defaults: Options
+    reads: Reads | Callable[[Options], Reads]
+    per_class: Collection[str]
+    upgrade: Callable[[Options], Options]
+
+    def backbone_options(self, options: Options) -> Options:
+        """The arguments of a `Backbone` that gives this head what it reads."""
+        reads = self.reads(self.defaults | options) if callable(self.reads) else self.reads
+        stages = reads if isinstance(reads, int) else 1
+        return {"num_stages": stages, "embedding": reads == "embedding"}
+
+    def check_options(self, options: Collection[str]) -> None:
+        if unknown := [key for key in options if key not in self.defaults]:
+            raise TypeError(
+                f"expected options of {self.name} ({', '.join(self.defaults)}), got {unknown}; "
+                "timm's options, such as in_chans, go in create_model's backbone_kwargs"
+            )
+
+
+class Recipe(NamedTuple):
+    """The arguments that build a head again. Pickles of release 0.1 lack the sizes."""
+
+    name: str
+    options: Options
+    in_channels: Any = None
+    num_classes: Any = None
+
+
+_HEADS: dict[str, Registration] = {}
+
+
+def register_head(
+    name: str,
+    *,
+    reads: Reads | Callable[[Options], Reads] = "map",
+    per_class: Collection[str] = ("prior", "graph", "label_vectors"),
+    upgrade: Callable[[Options], Options] = dict,
+) -> Callable[[HeadClass], HeadClass]:
+    """Name a head, for `create_head`, `create_model`, saving and transfer.
+
+    Decorate a module whose signature is `(in_channels, num_classes, *, options)`. Each instance
+    then records its arguments. An option that is left at `None` is recorded as the number or
+    string that the constructor stores under the same name, if there is one.
+
+    Args:
+        name: A name that no other head has.
+        reads: What the head takes from the backbone: the final `"map"`, the `"embedding"`, or a
+            list of so many stages, in which case `in_channels` is a list too. It may also be a
+            function from a dict of the options to one of these.
+        per_class: The options whose arrays hold a value for each class, and so are left behind
+            in a transfer to other classes.
+        upgrade: A function from the options of a saved head to today's. When you add an option,
+            let it fill in the value that gives the earlier behaviour.
+    """
+    if not isinstance(name, str) or not name:
+        raise TypeError(f'expected a name, as in @register_head("name"), got {name!r}')
+    if isinstance(per_class, str):
+        raise TypeError(f"expected per_class to be a list of options, such as [{per_class!r}]")
+    if isinstance(reads, int):
+        check_sizes(reads=reads)
+    elif not callable(reads):
+        check_choice("reads", reads, ("map", "embedding"))
+
+    def register(cls: HeadClass) -> HeadClass:
+        if name in _HEADS:
+            owner = _HEADS[name].cls
+            raise ValueError(
+                f"expected a free name, but {name!r} is taken by {owner.__module__}."
+                f"{owner.__qualname__}; choose another or, in a notebook, restart the kernel"
+            )
+        _HEADS[name] = Registration(name, cls, _defaults(cls), reads, per_class, upgrade)
+        _record_arguments(_HEADS[name])
+        return cls
+
+    return register
 
 
 def list_heads() -> list[str]:
@@ -38,7 +107,7 @@ def list_heads() -> list[str]:
         >>> list_heads()[:3]
         ['avg_pool', 'max_pool', 'add_gcn']
     """
-    return list(HEADS)
+    return list(_HEADS)
 
 
 def create_head(
@@ -48,26 +117,95 @@ def create_head(
 
     Args:
         name: One of `list_heads()`.
-        in_channels: The width of the features. `mladg` also takes the widths of several stages.
+        in_channels: The width of the features, or of each stage for a head that reads several.
         num_classes: K.
-        **kwargs: The options of that head's class in `mlcls.heads`.
+        **kwargs: The options of that head's class.
 
     Examples:
         >>> import torch
         >>> create_head("add_gcn", 64, 5, width=32)(torch.randn(2, 64, 7, 7)).logits.shape
         torch.Size([2, 5])
     """
-    check_choice("head", name, HEADS)
-    options = list(signature(HEADS[name]).parameters)[2:]
-    if unknown := [key for key in kwargs if key not in options]:
+    kind = registration(name)
+    kind.check_options(kwargs)
+    return kind.cls(in_channels, num_classes, **kwargs)
+
+
+def registration(name: str) -> Registration:
+    check_choice("head", name, _HEADS)
+    return _HEADS[name]
+
+
+def recipe_of(head: nn.Module) -> Recipe | None:
+    """How a registered head was built, in today's options. None for any other module."""
+    recipe = vars(head).get("_recipe")
+    if recipe is None or recipe.name not in _HEADS:
+        return None
+    return recipe._replace(options=_HEADS[recipe.name].upgrade(dict(recipe.options)))
+
+
+def sample_features(recipe: Recipe, batch: int = 1, grid: Sequence[int] = (4, 6)) -> Any:
+    """Random features, always the same, of the kind that such a head reads."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(batch, *shape, generator=generator, device="cpu")
+
+    if _HEADS[recipe.name].backbone_options(recipe.options)["embedding"]:
+        return draw(recipe.in_channels)
+    if not isinstance(recipe.in_channels, list):
+        return draw(recipe.in_channels, *grid)
+    stages = list(enumerate(reversed(recipe.in_channels)))[::-1]
+    return [draw(width, grid[0] << finer, grid[1] << finer) for finer, width in stages]
+
+
+def _defaults(cls: type) -> Options:
+    """Each option's default. One that has none is `Parameter.empty`."""
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        raise TypeError(f"expected a subclass of nn.Module to register, got {cls!r}")
+    arguments = list(signature(cls).parameters.values())
+    unnamed = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+    if len(arguments) < 2 or any(argument.kind in unnamed for argument in arguments):
         raise TypeError(
-            f"expected options of {name} ({', '.join(options)}), got {unknown}; timm's options, "
-            "such as in_chans, go in create_model's backbone_kwargs"
+            f"expected {cls.__name__}(in_channels, num_classes, *, options) with every option "
+            f"named, so that all can be saved, got {cls.__name__}{signature(cls)}"
         )
-    return HEADS[name](in_channels, num_classes, **kwargs)
+    return {option.name: option.default for option in arguments[2:]}
 
 
-def stages_for(name: str, head_kwargs: Mapping[str, Any]) -> int:
-    """How many backbone stages this head reads."""
-    check_choice("head", name, HEADS)
-    return 3 if name == "mladg" and head_kwargs.get("multi_level", True) else 1
+def _record_arguments(kind: Registration) -> None:
+    """Wrap the constructor, so that a head that is built from its class saves too."""
+    construct = kind.cls.__init__
+
+    @wraps(construct)
+    def construct_and_record(head: Any, *args: Any, **kwargs: Any) -> None:
+        construct(head, *args, **kwargs)
+        if type(head) is not kind.cls:  # a subclass, which this name would not rebuild
+            return
+        given = signature(construct).bind(head, *args, **kwargs)
+        given.apply_defaults()
+        _, in_channels, num_classes, *values = given.arguments.values()
+        options = {
+            key: _resolved(head, key) if value is None else _snapshot(value, key in kind.per_class)
+            for key, value in zip(kind.defaults, values, strict=True)
+        }
+        head._recipe = Recipe(kind.name, options, np.array(in_channels).tolist(), int(num_classes))
+
+    kind.cls.__init__ = construct_and_record  # type: ignore[method-assign]
+
+
+def _resolved(head: nn.Module, option: str) -> Any:
+    value = getattr(head, option, None)
+    if isinstance(value, nn.Dropout | nn.Dropout1d | nn.Dropout2d):
+        return value.p
+    return value if isinstance(value, int | float | str) else None
+
+
+def _snapshot(value: Any, per_class: bool) -> Any:
+    """A private copy of an option, with per-class numbers as tensors however they were given."""
+    if isinstance(value, Tensor):
+        return value if value.is_meta else value.detach().to("cpu", copy=True)
+    if per_class and isinstance(value, np.ndarray | list | tuple):
+        array = np.array(value)
+        return torch.from_numpy(array) if array.dtype.kind in "biuf" else deepcopy(value)
+    return deepcopy(value)

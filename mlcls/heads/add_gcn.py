@@ -7,9 +7,12 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_choice, check_features, check_sizes
 from mlcls._precision import autocast_off
+from mlcls.heads._maps import drops, no_maps, weight_for_maps
+from mlcls.heads._registry import register_head
 from mlcls.layers import ClassActivationMap, DynamicGraphConv, SemanticAttention, StaticGraphConv
-from mlcls.layers._classifier import ClassWiseLinear, Prior, prior_bias
 from mlcls.layers._dense_graph import check_dense_graph_fits
+from mlcls.layers._positions import score_positions
+from mlcls.layers.classifier import ClassWiseLinear, Prior, prior_bias
 
 Graphs = Literal[
     "static_dynamic", "dynamic_static", "static", "dynamic", "add", "multiply", "concat", "none"
@@ -21,7 +24,7 @@ class ADDGCNOutput(NamedTuple):
 
     Attributes:
         logits: (B, K), the mean of the two streams.
-        maps: (B, K, H, W), the class maps S.
+        maps: (B, K, H, W), the class maps S, without dropout.
         adjacency: (B, K, K), each image's graph, with rows as receivers. Without a dynamic graph
             it repeats the static one, or the identity.
         map_logits: (B, K), each map's maximum.
@@ -35,6 +38,7 @@ class ADDGCNOutput(NamedTuple):
     graph_logits: Tensor
 
 
+@register_head("add_gcn")
 class ADDGCNHead(nn.Module):
     """`add_gcn`: class vectors that exchange messages on a graph predicted for each image.
 
@@ -55,6 +59,7 @@ class ADDGCNHead(nn.Module):
             two images per training batch, and ignores autocast, since its sums outgrow float16.
         dropout: The share of feature channels dropped. Defaults to 0.2, or to 0 with `official`.
         prior: The share of images with a label, as one number or one per class.
+        detach_weight: Keep the classifier out of the gradient of a loss on `maps`.
 
     Shapes:
         features (B, D, H, W) → `ADDGCNOutput`
@@ -64,6 +69,8 @@ class ADDGCNHead(nn.Module):
         >>> ADDGCNHead(64, 5)(torch.randn(2, 64, 7, 7)).adjacency.shape
         torch.Size([2, 5, 5])
     """
+
+    detach_weight = False  # for pickles of release 0.1
 
     def __init__(
         self,
@@ -75,6 +82,7 @@ class ADDGCNHead(nn.Module):
         official: bool = False,
         dropout: float | None = None,
         prior: Prior = 0.05,
+        detach_weight: bool = False,
     ) -> None:
         super().__init__()
         if width is None:
@@ -85,6 +93,8 @@ class ADDGCNHead(nn.Module):
         check_choice("graphs", graphs, get_args(Graphs))
         check_dense_graph_fits(num_classes)
         self.num_classes = num_classes
+        self.detach_weight = detach_weight
+        self.width = width
         self.graphs = graphs
         self.official = official
         self.dropout = nn.Dropout2d(dropout)
@@ -99,23 +109,34 @@ class ADDGCNHead(nn.Module):
         node_width = 2 * width if graphs == "concat" else width
         self.classifier = ClassWiseLinear(node_width, num_classes, prior)
 
-    def forward(self, features: Tensor) -> ADDGCNOutput:
+    def forward(self, features: Tensor, *, with_maps: bool = True) -> ADDGCNOutput:
         check_features(features, self.class_maps.channels)
         if self.official:
             with autocast_off(features):
-                return self._classify(features.to(self.class_maps.weight.dtype))
-        return self._classify(features)
+                return self._classify(features.to(self.class_maps.weight.dtype), with_maps)
+        return self._classify(features, with_maps)
 
-    def _classify(self, features: Tensor) -> ADDGCNOutput:
-        features = self.dropout(features)
-        maps = self.class_maps(features)
+    def _classify(self, features: Tensor, with_maps: bool) -> ADDGCNOutput:
+        dropped = self.dropout(features)
+        maps = self.class_maps(dropped)
         if self.map_bias is not None:
             maps = maps + self.map_bias[:, None, None]
         map_logits = maps.amax(dim=(2, 3))
-        nodes, adjacency = self._propagate(self.norm(self.attention(features, maps)))
+        nodes, adjacency = self._propagate(self.norm(self.attention(dropped, maps)))
         graph_logits = self.classifier(nodes)
         logits = (map_logits + graph_logits) / 2
+        if not with_maps:
+            maps = no_maps(maps)
+        elif drops(self.dropout) or self.detach_weight:
+            maps = self._comparable_maps(features)
         return ADDGCNOutput(logits, maps, adjacency, map_logits, graph_logits)
+
+    def _comparable_maps(self, features: Tensor) -> Tensor:
+        weight = weight_for_maps(self.class_maps.weight, self.detach_weight)
+        maps = score_positions(features, weight)
+        if self.map_bias is None:
+            return maps
+        return maps + weight_for_maps(self.map_bias, self.detach_weight)[:, None, None]
 
     def _propagate(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
         batch = nodes.shape[0]

@@ -7,8 +7,11 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_sizes
 from mlcls._precision import at_least_float32
+from mlcls.heads._maps import drops, weight_for_maps
+from mlcls.heads._registry import register_head
 from mlcls.layers import ClassActivationMap
-from mlcls.layers._classifier import Prior, prior_bias
+from mlcls.layers._positions import score_positions
+from mlcls.layers.classifier import Prior, prior_bias
 
 
 class CADMOutput(NamedTuple):
@@ -16,7 +19,7 @@ class CADMOutput(NamedTuple):
 
     Attributes:
         logits: (B, K), the mean of the two streams.
-        maps: (B, K, H, W), the class-aware maps A.
+        maps: (B, K, H, W), the class-aware maps A, without dropout.
         label_vectors: (B, K, E), unit vectors for `LabelCorrelationLoss`.
     """
 
@@ -25,6 +28,7 @@ class CADMOutput(NamedTuple):
     label_vectors: Tensor
 
 
+@register_head("cadm")
 class CADMHead(nn.Module):
     """`cadm`: two max-pooled streams that share a classifier, and an embedding of each class map.
 
@@ -46,6 +50,7 @@ class CADMHead(nn.Module):
         vector_size: E, the width of the label vectors.
         dropout: On the features.
         prior: The share of images with a label, as one number or one per class.
+        detach_weight: Keep the classifier out of the gradient of a loss on `maps`.
 
     Shapes:
         features (B, D, H, W) → `CADMOutput`
@@ -55,6 +60,8 @@ class CADMHead(nn.Module):
         >>> CADMHead(64, 5)(torch.randn(2, 64, 7, 9)).label_vectors.shape
         torch.Size([2, 5, 128])
     """
+
+    detach_weight = False  # for pickles of release 0.1
 
     def __init__(
         self,
@@ -66,10 +73,12 @@ class CADMHead(nn.Module):
         vector_size: int = 128,
         dropout: float = 0.0,
         prior: Prior = 0.05,
+        detach_weight: bool = False,
     ) -> None:
         super().__init__()
         check_sizes(grid=grid, hidden=hidden, vector_size=vector_size)
         self.num_classes = num_classes
+        self.detach_weight = detach_weight
         self.grid = grid
         self.dropout = nn.Dropout(dropout)
         self.class_maps = ClassActivationMap(in_channels, num_classes)
@@ -80,11 +89,14 @@ class CADMHead(nn.Module):
 
     def forward(self, features: Tensor) -> CADMOutput:
         check_features(features, self.class_maps.channels)
-        features = self.dropout(features)
-        maps = self.class_maps(features)
-        pooled_logits = F.linear(features.amax(dim=(2, 3)), self.class_maps.weight)
+        dropped = self.dropout(features)
+        maps = self.class_maps(dropped)
+        pooled_logits = F.linear(dropped.amax(dim=(2, 3)), self.class_maps.weight)
         logits = (pooled_logits + maps.amax(dim=(2, 3))) / 2 + self.bias
 
         resampled = F.interpolate(maps, (self.grid, self.grid), mode="bilinear")
         label_vectors = F.normalize(at_least_float32(self.embed(resampled.flatten(2))), dim=-1)
+        if drops(self.dropout) or self.detach_weight:
+            weight = weight_for_maps(self.class_maps.weight, self.detach_weight)
+            maps = score_positions(features, weight)
         return CADMOutput(logits, maps, label_vectors)

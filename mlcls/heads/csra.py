@@ -3,14 +3,14 @@
 import math
 from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_sizes
 from mlcls._precision import at_least_float32
-from mlcls.layers._classifier import Prior, prior_bias, small_weight
+from mlcls.heads._maps import drops, no_maps, weight_for_maps
+from mlcls.heads._registry import register_head
 from mlcls.layers._positions import score_positions
+from mlcls.layers.classifier import Prior, prior_bias, small_weight
 
 _TEMPERATURES = {
     1: (1,),
@@ -26,13 +26,14 @@ class CSRAOutput(NamedTuple):
 
     Attributes:
         logits: (B, K).
-        maps: (B, K, H, W), the scores S summed over the attention heads.
+        maps: (B, K, H, W), the scores S summed over the attention heads, without dropout.
     """
 
     logits: Tensor
     maps: Tensor
 
 
+@register_head("csra")
 class CSRAHead(nn.Module):
     """`csra`: each class's mean score, plus a share of its score where it is strongest.
 
@@ -50,6 +51,7 @@ class CSRAHead(nn.Module):
         residual_weight: λ. The paper has 0.1 on VOC and 0.5 on COCO.
         dropout: On the features.
         prior: The share of images with a label, as one number or one per class.
+        detach_weight: Keep the classifier out of the gradient of a loss on `maps`.
 
     Shapes:
         features (B, D, H, W) → `CSRAOutput`
@@ -60,6 +62,8 @@ class CSRAHead(nn.Module):
         torch.Size([2, 5])
     """
 
+    detach_weight = False  # for pickles of release 0.1
+
     def __init__(
         self,
         in_channels: int,
@@ -69,6 +73,7 @@ class CSRAHead(nn.Module):
         residual_weight: float = 0.1,
         dropout: float = 0.0,
         prior: Prior = 0.05,
+        detach_weight: bool = False,
     ) -> None:
         super().__init__()
         check_sizes(in_channels=in_channels, num_classes=num_classes)
@@ -76,24 +81,34 @@ class CSRAHead(nn.Module):
             raise ValueError(f"expected num_heads to be 1, 2, 4, 6 or 8, got {num_heads!r}")
         self.in_channels = in_channels
         self.num_classes = num_classes
+        self.detach_weight = detach_weight
         self.temperatures = _TEMPERATURES[num_heads]
         self.residual_weight = residual_weight
         self.dropout = nn.Dropout(dropout)
         self.weight = small_weight(num_heads * num_classes, in_channels)
         self.bias = prior_bias(prior, num_classes)
 
-    def forward(self, features: Tensor) -> CSRAOutput:
+    def forward(self, features: Tensor, *, with_maps: bool = True) -> CSRAOutput:
         check_features(features, self.in_channels)
-        scores = score_positions(self.dropout(features), F.normalize(self.weight, dim=1))
-        scores = at_least_float32(scores).unflatten(1, (-1, self.num_classes))
-        maps = scores.sum(dim=1)
-        attended = [
-            _attend(scores[:, head].flatten(2), temperature)
-            for head, temperature in enumerate(self.temperatures)
-        ]
-        residual = torch.stack(attended).sum(dim=0)
-        logits = maps.mean(dim=(2, 3)) + self.residual_weight * residual + self.bias
-        return CSRAOutput(logits, maps)
+        dropped = self.dropout(features)
+        # One attention head at a time, so that no step copies all the weights.
+        weights = self.weight.split(self.num_classes)
+        scores = [_score(dropped, weight) for weight in weights]
+        logits = self.bias + sum(
+            score.mean(dim=(2, 3)) + self.residual_weight * _attend(score.flatten(2), temperature)
+            for score, temperature in zip(scores, self.temperatures, strict=True)
+        )
+        if not with_maps:
+            return CSRAOutput(logits, no_maps(features))
+        if drops(self.dropout) or self.detach_weight:
+            scores = [_score(features, weight_for_maps(w, self.detach_weight)) for w in weights]
+        return CSRAOutput(logits, sum(scores[1:], scores[0]))
+
+
+def _score(features: Tensor, weight: Tensor) -> Tensor:
+    """S. Dividing the scores by ‖w‖ spares a normalised copy of the weights."""
+    norms = at_least_float32(weight).norm(dim=1).clamp_min(1e-12)
+    return score_positions(features, weight) / norms[:, None, None]
 
 
 def _attend(scores: Tensor, temperature: float) -> Tensor:

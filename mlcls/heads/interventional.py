@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlcls._checks import check_sizes
+from mlcls.heads._registry import register_head
 from mlcls.layers import BilinearAttentionPool, InterventionalAttention
-from mlcls.layers._classifier import Prior, prior_bias, small_weight
+from mlcls.layers.classifier import Prior, prior_bias, small_weight
 from mlcls.layers.interventional_attention import Intervention
 
 
@@ -28,6 +29,7 @@ class InterventionalOutput(NamedTuple):
     factual_logits: Tensor
 
 
+@register_head("interventional")
 class InterventionalHead(nn.Module):
     """`interventional`: bilinear part features, scored against the same under an intervention.
 

@@ -8,9 +8,12 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_shape, check_sizes
-from mlcls.layers._classifier import Prior, prior_bias, small_weight
-from mlcls.layers._cross_attention import CrossAttentionLayer
-from mlcls.layers._dense_graph import checked_label_vectors
+from mlcls.heads._registry import register_head
+from mlcls.layers._dense_graph import private_label_vectors
+from mlcls.layers.classifier import Prior, prior_bias, small_weight
+from mlcls.layers.cross_attention import CrossAttention
+
+_NUM_QUERIES = 100
 
 
 class MLDecoderOutput(NamedTuple):
@@ -23,6 +26,7 @@ class MLDecoderOutput(NamedTuple):
     logits: Tensor
 
 
+@register_head("ml_decoder")
 class MLDecoderHead(nn.Module):
     """`ml_decoder`: one cross-attention layer whose cost is nearly flat in the number of classes.
 
@@ -79,28 +83,29 @@ class MLDecoderHead(nn.Module):
         super().__init__()
         check_sizes(in_channels=in_channels, num_classes=num_classes)
         self.num_classes = num_classes
-        self.layer = CrossAttentionLayer(width, num_heads, hidden, layer_dropout, temperature)
+        self.layer = CrossAttention(width, num_heads, hidden, layer_dropout, temperature)
         self.dropout = nn.Dropout2d(dropout)
         self.embed = nn.Sequential(nn.Linear(in_channels, width), nn.ReLU(), nn.LayerNorm(width))
         self.in_channels = in_channels
         self.query_norm = nn.LayerNorm(width)
         if label_vectors is None:
-            num_queries = 100 if num_queries is None else num_queries
-            check_sizes(num_queries=num_queries)
-            self.group_size = math.ceil(num_classes / num_queries)
+            self.num_queries = _NUM_QUERIES if num_queries is None else num_queries
+            check_sizes(num_queries=self.num_queries)
+            self.group_size = math.ceil(num_classes / self.num_queries)
             groups = math.ceil(num_classes / self.group_size)
             self.register_buffer("queries", torch.randn(groups, width))
             self.embed_labels = None
             self.weight = small_weight(groups, self.group_size, width)
             self.bias = prior_bias(prior, num_classes)
         else:
-            if num_queries not in (None, num_classes):
+            # The default comes from a saved head that is given vectors in a transfer.
+            if num_queries not in (None, num_classes, _NUM_QUERIES):
                 raise ValueError(
                     f"expected one query per label vector, got num_queries={num_queries}; "
                     "leave num_queries out"
                 )
             self.group_size = 1
-            self.register_buffer("queries", checked_label_vectors(label_vectors, num_classes))
+            self.register_buffer("queries", private_label_vectors(label_vectors, num_classes))
             self.embed_labels = nn.Linear(self.queries.shape[1], width)
             self.weight = small_weight(1, 1, width)
             if torch.as_tensor(prior).ndim:

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_sizes
 from mlcls.heads._label_gcn import LabelGCN
+from mlcls.heads._maps import no_maps, weight_for_maps
+from mlcls.heads._registry import register_head
 from mlcls.labels import normalize_graph, reweight_graph, threshold_graph
-from mlcls.layers._classifier import Prior, prior_bias
-from mlcls.layers._dense_graph import check_dense_graph_fits, checked_graph
+from mlcls.layers._dense_graph import check_dense_graph_fits, private_graph
 from mlcls.layers._positions import score_positions
+from mlcls.layers.classifier import Prior, prior_bias
 
 
 class MLGCNOutput(NamedTuple):
@@ -26,6 +28,7 @@ class MLGCNOutput(NamedTuple):
     maps: Tensor
 
 
+@register_head("ml_gcn")
 class MLGCNHead(nn.Module):
     """`ml_gcn`: max-pooled features, read by classifiers that a graph network generates.
 
@@ -44,6 +47,7 @@ class MLGCNHead(nn.Module):
         hidden: The width between W₁ and W₂.
         dropout: On the pooled features.
         prior: The share of images with a label, as one number or one per class.
+        detach_weight: Keep the classifier out of the gradient of a loss on `maps`.
 
     Shapes:
         features (B, D, H, W) → `MLGCNOutput`
@@ -54,6 +58,8 @@ class MLGCNHead(nn.Module):
         >>> head(torch.randn(2, 64, 7, 7)).logits.shape
         torch.Size([2, 5])
     """
+
+    detach_weight = False  # for pickles of release 0.1
 
     def __init__(
         self,
@@ -66,16 +72,18 @@ class MLGCNHead(nn.Module):
         hidden: int = 1024,
         dropout: float = 0.3,
         prior: Prior = 0.05,
+        detach_weight: bool = False,
     ) -> None:
         super().__init__()
         check_sizes(in_channels=in_channels, num_classes=num_classes, hidden=hidden)
         check_dense_graph_fits(num_classes)
         self.in_channels = in_channels
         self.num_classes = num_classes
+        self.detach_weight = detach_weight
         if graph is None:
             adjacency = torch.eye(num_classes)
         else:
-            edges = threshold_graph(checked_graph(graph, num_classes), threshold)
+            edges = threshold_graph(private_graph(graph, num_classes), threshold)
             adjacency = normalize_graph(reweight_graph(edges), mode="symmetric")
         self.label_gcn = LabelGCN(adjacency, label_vectors, hidden, in_channels)
         # The generated classifiers must start small too, for the bias to decide at first.
@@ -83,8 +91,10 @@ class MLGCNHead(nn.Module):
         self.bias = prior_bias(prior, num_classes)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, features: Tensor) -> MLGCNOutput:
+    def forward(self, features: Tensor, *, with_maps: bool = True) -> MLGCNOutput:
         check_features(features, self.in_channels)
         classifiers = self.label_gcn()
         logits = F.linear(self.dropout(features.amax(dim=(2, 3))), classifiers, self.bias)
-        return MLGCNOutput(logits, score_positions(features, classifiers))
+        weight = weight_for_maps(classifiers, self.detach_weight)
+        maps = score_positions(features, weight) if with_maps else no_maps(features)
+        return MLGCNOutput(logits, maps)

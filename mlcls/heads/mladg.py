@@ -6,13 +6,17 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from mlcls._checks import check_sizes
 from mlcls.heads._label_gcn import LabelGCN
+from mlcls.heads._maps import drops, no_maps, weight_for_maps
+from mlcls.heads._registry import register_head
 from mlcls.labels import normalize_graph
 from mlcls.layers import ClassAttention, GraphAttention, LabelGuidedAttention, MultiLevelAttention
-from mlcls.layers._classifier import ClassWiseLinear, Prior
-from mlcls.layers._dense_graph import check_dense_graph_fits, checked_graph
+from mlcls.layers._dense_graph import check_dense_graph_fits, private_graph
+from mlcls.layers._positions import score_positions
+from mlcls.layers.classifier import ClassWiseLinear, Prior
 
 
 class MLADGOutput(NamedTuple):
@@ -20,7 +24,7 @@ class MLADGOutput(NamedTuple):
 
     Attributes:
         logits: (B, K).
-        maps: (B, K, H, W), the class maps S, on the last stage's grid.
+        maps: (B, K, H, W), the class maps S, on the last stage's grid and without dropout.
         adjacency: (B, K, K), the last graph attention, averaged over its heads. Rows receive.
     """
 
@@ -29,6 +33,7 @@ class MLADGOutput(NamedTuple):
     adjacency: Tensor
 
 
+@register_head("mladg", reads=lambda options: 3 if options["multi_level"] else "map")
 class MLADGHead(nn.Module):
     """`mladg`: evidence from several stages, passed between labels by graph attention.
 
@@ -56,6 +61,7 @@ class MLADGHead(nn.Module):
             so that all images share one graph, the third.
         dropout: The share of channels dropped from each stage and from v.
         prior: The share of images with a label, as one number or one per class.
+        detach_weight: Keep the head's weights out of the gradient of a loss on `maps`.
 
     Shapes:
         stages [(B, D_l, H_l, W_l), ...] or features (B, D, H, W) → `MLADGOutput`
@@ -66,6 +72,8 @@ class MLADGHead(nn.Module):
         >>> MLADGHead([32, 64], 5, graph=torch.rand(5, 5))(stages).maps.shape
         torch.Size([2, 5, 7, 7])
     """
+
+    detach_weight = False  # for pickles of release 0.1
 
     def __init__(
         self,
@@ -83,23 +91,23 @@ class MLADGHead(nn.Module):
         dynamic_graph: bool = True,
         dropout: float = 0.3,
         prior: Prior = 0.05,
+        detach_weight: bool = False,
     ) -> None:
         super().__init__()
         check_sizes(num_classes=num_classes, width=width, node_width=node_width, depth=depth)
         check_dense_graph_fits(num_classes)
         self.num_classes = num_classes
+        self.detach_weight = detach_weight
         self.multi_level = multi_level
         self.dynamic_graph = dynamic_graph
         widths = list(in_channels) if isinstance(in_channels, Sequence) else [in_channels]
         widths = widths if multi_level else widths[-1:]
         self.levels = MultiLevelAttention(widths, width, dropout=dropout)
-        # The padding counts. A mean of fewer cells varies more, and draws the peaks to the border.
-        self.neighbourhood = nn.AvgPool2d(3, stride=1, padding=1)
         self.dropout = nn.Dropout2d(dropout)
 
         if graph is None:
             graph = torch.full((num_classes, num_classes), 1 / num_classes)
-        adjacency = normalize_graph(checked_graph(graph, num_classes) + torch.eye(num_classes))
+        adjacency = normalize_graph(private_graph(graph, num_classes) + torch.eye(num_classes))
         self.label_gcn = LabelGCN(adjacency, label_vectors, node_width, node_width)
         self.class_attention = ClassAttention(width, num_classes)
         vector_size = self.label_gcn.vectors.shape[1]
@@ -111,10 +119,12 @@ class MLADGHead(nn.Module):
         self.norm = nn.LayerNorm(node_width)
         self.classifier = ClassWiseLinear(node_width, num_classes, prior)
 
-    def forward(self, features: Tensor | Sequence[Tensor]) -> MLADGOutput:
+    def forward(
+        self, features: Tensor | Sequence[Tensor], *, with_maps: bool = True
+    ) -> MLADGOutput:
         stages = [features] if isinstance(features, Tensor) else list(features)
-        blend = self.levels(stages if self.multi_level else stages[-1:])
-        blend = self.dropout(self.neighbourhood(blend).relu())
+        stages = stages if self.multi_level else stages[-1:]
+        blend = self.dropout(self._smooth(self.levels(stages)).relu())
         evidence, maps = self.class_attention(blend)
         if self.label_attention is not None:
             evidence = evidence + self.label_attention(blend, self.label_gcn.vectors)[0]
@@ -126,7 +136,26 @@ class MLADGHead(nn.Module):
             labels, adjacency = self._propagate(labels)
             nodes, adjacency = self._join(labels, evidence), adjacency.repeat(maps.shape[0], 1, 1)
         map_logits = maps.mean(dim=(2, 3)) + maps.amax(dim=(2, 3)) / 2
-        return MLADGOutput(map_logits + self.classifier(self.norm(nodes)), maps, adjacency)
+        logits = map_logits + self.classifier(self.norm(nodes))
+        if not with_maps:
+            maps = no_maps(maps)
+        elif drops(self.dropout) or self.detach_weight:
+            maps = self._comparable_maps(stages)
+        return MLADGOutput(logits, maps, adjacency)
+
+    def _smooth(self, blend: Tensor) -> Tensor:
+        # The zeros count: a mean of fewer cells varies more, and draws the peaks to the border.
+        # Padding inside the pooling gets wrong channels-last gradients from older CUDA kernels.
+        return F.avg_pool2d(F.pad(blend, (1, 1, 1, 1)), 3, stride=1)
+
+    def _comparable_maps(self, stages: list[Tensor]) -> Tensor:
+        if self.detach_weight:
+            detached = {name: weight.detach() for name, weight in self.levels.named_parameters()}
+            blend = functional_call(self.levels, detached, (stages,), {"with_dropout": False})
+        else:
+            blend = self.levels(stages, with_dropout=False)
+        weight = weight_for_maps(self.class_attention.class_maps.weight, self.detach_weight)
+        return score_positions(self._smooth(blend).relu(), weight)
 
     def _join(self, labels: Tensor, evidence: Tensor) -> Tensor:
         return self.join(torch.cat([labels.expand(evidence.shape[0], -1, -1), evidence], dim=-1))

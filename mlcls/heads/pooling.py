@@ -5,8 +5,11 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mlcls._checks import check_features
+from mlcls.heads._maps import no_maps
+from mlcls.heads._registry import register_head
 from mlcls.layers import ClassActivationMap
-from mlcls.layers._classifier import Prior, prior_bias
+from mlcls.layers.classifier import Prior, prior_bias
 
 
 class PoolingOutput(NamedTuple):
@@ -37,8 +40,9 @@ class _PoolingHead(nn.Module):
         self.bias = prior_bias(prior, num_classes)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, features: Tensor) -> PoolingOutput:
-        maps = self.class_maps(features)
+    def forward(self, features: Tensor, *, with_maps: bool = True) -> PoolingOutput:
+        check_features(features, self.class_maps.channels)
+        maps = self.class_maps(features) if with_maps else no_maps(features)
         logits = F.linear(self.dropout(self._pool(features)), self.class_maps.weight, self.bias)
         return PoolingOutput(logits, maps)
 
@@ -46,6 +50,7 @@ class _PoolingHead(nn.Module):
         raise NotImplementedError
 
 
+@register_head("avg_pool")
 class AvgPoolHead(_PoolingHead):
     """`avg_pool`: a linear classifier on the mean feature.
 
@@ -72,6 +77,7 @@ class AvgPoolHead(_PoolingHead):
         return features.mean(dim=(2, 3))
 
 
+@register_head("max_pool")
 class MaxPoolHead(_PoolingHead):
     """`max_pool`: a linear classifier on each channel's maximum.
 

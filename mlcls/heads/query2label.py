@@ -7,8 +7,9 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_sizes
-from mlcls.layers._classifier import ClassWiseLinear, Prior
-from mlcls.layers._cross_attention import CrossAttentionLayer
+from mlcls.heads._registry import register_head
+from mlcls.layers.classifier import ClassWiseLinear, Prior
+from mlcls.layers.cross_attention import CrossAttention
 
 
 class Query2LabelOutput(NamedTuple):
@@ -21,6 +22,7 @@ class Query2LabelOutput(NamedTuple):
     logits: Tensor
 
 
+@register_head("query2label")
 class Query2LabelHead(nn.Module):
     """`query2label`: every class queries the image for its own evidence.
 
@@ -84,8 +86,8 @@ class Query2LabelHead(nn.Module):
         self.embed = nn.Sequential(nn.Linear(in_channels, width), nn.ReLU(), nn.LayerNorm(width))
         self.queries = nn.Parameter(torch.randn(num_classes, width))
         options = width, num_heads, hidden, layer_dropout, temperature
-        self.encoder = nn.ModuleList(CrossAttentionLayer(*options) for _ in range(encoder_layers))
-        self.decoder = nn.ModuleList(CrossAttentionLayer(*options) for _ in range(decoder_layers))
+        self.encoder = nn.ModuleList(CrossAttention(*options) for _ in range(encoder_layers))
+        self.decoder = nn.ModuleList(CrossAttention(*options) for _ in range(decoder_layers))
         self.norm = nn.LayerNorm(width)
         self.classifier = ClassWiseLinear(width, num_classes, prior)
 
@@ -99,7 +101,7 @@ class Query2LabelHead(nn.Module):
         tokens, positions = self._encode(features)
         state = self._decode(tokens, positions, len(self.decoder) - 1)
         last = self.decoder[-1]
-        assert isinstance(last, CrossAttentionLayer)
+        assert isinstance(last, CrossAttention)
         attention = last.attention(state + self.queries, tokens + positions)
         return attention.unflatten(2, features.shape[2:])
 

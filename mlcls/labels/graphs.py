@@ -35,7 +35,7 @@ def threshold_graph(graph: Tensor, threshold: float) -> Tensor:
         tensor([[0., 1.],
                 [0., 0.]])
     """
-    graph = _checked("graph", graph)
+    graph = checked_graph("graph", graph)
     if not threshold >= 0:
         raise ValueError(f"expected a threshold of at least 0, got {threshold}")
     return ((graph >= threshold) & (graph > 0)).to(graph.dtype).fill_diagonal_(0)
@@ -70,7 +70,7 @@ def reweight_graph(graph: Tensor, *, neighbor_weight: float = 0.25) -> Tensor:
     """
     if not 0 <= neighbor_weight < float("inf"):
         raise ValueError(f"expected a finite neighbor_weight of at least 0, got {neighbor_weight}")
-    return (neighbor_weight * _neighbor_shares(_checked("graph", graph))).fill_diagonal_(1)
+    return (neighbor_weight * _neighbor_shares(checked_graph("graph", graph))).fill_diagonal_(1)
 
 
 def normalize_graph(graph: Tensor, *, mode: Literal["row", "symmetric"] = "row") -> Tensor:
@@ -99,7 +99,7 @@ def normalize_graph(graph: Tensor, *, mode: Literal["row", "symmetric"] = "row")
                 [0.0000, 0.0000]])
     """
     check_choice("mode", mode, ("row", "symmetric"))
-    graph = _checked("graph", graph)
+    graph = checked_graph("graph", graph)
     if mode == "row":
         return graph / _degrees(graph, dim=1)
     roots = _degrees(graph, dim=0).sqrt()
@@ -131,7 +131,7 @@ def fuse_graphs(first: Tensor, second: Tensor, weight: float = 0.5) -> Tensor:
         tensor([[0.0000, 1.0000],
                 [0.7000, 0.0000]])
     """
-    first, second = _checked("first", first), _checked("second", second)
+    first, second = checked_graph("first", first), checked_graph("second", second)
     check_shape("second", second, *first.shape, hint="build both graphs from the same names")
     if not 0 <= weight <= 1:
         raise ValueError(f"expected a weight in [0, 1], got {weight}")
@@ -150,7 +150,8 @@ def _degrees(graph: Tensor, dim: int) -> Tensor:
     return sums.masked_fill(sums == 0, 1)
 
 
-def _checked(name: str, graph: Tensor) -> Tensor:
+def checked_graph(name: str, graph: Tensor) -> Tensor:
+    """Require a square matrix of finite, non-negative weights, and widen it to float32."""
     check_shape(name, graph, "K", "K")
     if graph.shape[0] != graph.shape[1]:
         raise ValueError(
@@ -162,6 +163,7 @@ def _checked(name: str, graph: Tensor) -> Tensor:
     if not graph.is_meta and invalid.any():
         raise ValueError(
             f"expected finite, non-negative weights in {name}, got {graph[invalid][0].item():g} "
-            f"at {tuple(invalid.nonzero()[0].tolist())}; use 0 where there is no edge"
+            f"at {tuple(invalid.nonzero()[0].tolist())}; use 0 where there is no edge, "
+            "in place of NaN too, and clamp similarities at 0"
         )
     return graph

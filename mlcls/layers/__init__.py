@@ -2,6 +2,8 @@
 
 from mlcls.layers.class_activation_map import ClassActivationMap
 from mlcls.layers.class_attention import ClassAttention, LabelGuidedAttention
+from mlcls.layers.classifier import ClassWiseLinear, prior_bias
+from mlcls.layers.cross_attention import CrossAttention
 from mlcls.layers.fused_attention import FusedAttention
 from mlcls.layers.graph_attention import GraphAttention
 from mlcls.layers.graph_conv import DynamicGraphConv, StaticGraphConv
@@ -13,6 +15,8 @@ __all__ = [
     "BilinearAttentionPool",
     "ClassActivationMap",
     "ClassAttention",
+    "ClassWiseLinear",
+    "CrossAttention",
     "DynamicGraphConv",
     "FusedAttention",
     "GraphAttention",
@@ -21,4 +25,5 @@ __all__ = [
     "MultiLevelAttention",
     "SemanticAttention",
     "StaticGraphConv",
+    "prior_bias",
 ]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from mlcls._checks import check_shape
+from mlcls.labels.graphs import checked_graph
 
 MAX_CLASSES = 32_768
 
@@ -18,28 +19,25 @@ def check_dense_graph_fits(num_classes: int) -> None:
         )
 
 
-def checked_graph(graph: Tensor, num_classes: int) -> Tensor:
-    """A private copy of a (K, K) graph with finite, non-negative weights."""
-    graph = _finite_copy("graph", graph, num_classes, num_classes)
-    if (graph < 0).any():
+def private_graph(graph: Tensor, num_classes: int) -> Tensor:
+    """A checked copy of a (K, K) graph."""
+    copy = checked_graph("graph", _copy("graph", graph, num_classes, num_classes))
+    return copy.to(torch.get_default_device(), torch.get_default_dtype())
+
+
+def private_label_vectors(label_vectors: Tensor, num_classes: int) -> Tensor:
+    """A checked copy of (K, E) label vectors."""
+    copy = _copy("label_vectors", label_vectors, num_classes, "E")
+    if copy.numel() == 0:
         raise ValueError(
-            f"expected a graph without negative weights, got {graph.min():g}; "
-            "if these are similarities, pass graph.clamp(min=0)"
+            f"expected label_vectors with at least one column, got {tuple(copy.shape)}"
         )
-    return graph
+    if rows := (~copy.isfinite()).any(dim=1).nonzero().flatten().tolist():
+        raise ValueError(f"expected finite label_vectors, got NaN or infinity in rows {rows[:10]}")
+    return copy.to(torch.get_default_device())
 
 
-def checked_label_vectors(label_vectors: Tensor, num_classes: int) -> Tensor:
-    """A private copy of finite (K, E) label vectors."""
-    return _finite_copy("label_vectors", label_vectors, num_classes, "E")
-
-
-def _finite_copy(name: str, values: Tensor, *shape: int | str) -> Tensor:
+def _copy(name: str, values: Tensor, *shape: int | str) -> Tensor:
     values = torch.as_tensor(values, device="cpu").detach().to(torch.get_default_dtype(), copy=True)
     check_shape(name, values, *shape, hint="it needs one row per class, in the targets' order")
-    if values.numel() == 0:
-        raise ValueError(f"expected {name} with at least one column, got {tuple(values.shape)}")
-    rows = (~values.isfinite()).any(dim=1).nonzero().flatten().tolist()
-    if rows:
-        raise ValueError(f"expected finite {name}, got NaN or infinity in rows {rows[:10]}")
-    return values.to(torch.get_default_device())
+    return values

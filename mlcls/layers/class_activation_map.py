@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_sizes
-from mlcls.layers._classifier import small_weight
 from mlcls.layers._positions import score_positions
+from mlcls.layers.classifier import small_weight
 
 
 class ClassActivationMap(nn.Module):
@@ -38,9 +38,8 @@ class ClassActivationMap(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         check_features(features, self.channels)
-        return score_positions(
-            features, self.weight.detach() if self.detach_weight else self.weight
-        )
+        weight = self.weight.detach() if self.detach_weight else self.weight
+        return score_positions(features, weight)
 
     def extra_repr(self) -> str:
         return f"{self.channels}, {len(self.weight)}"

@@ -70,28 +70,16 @@ class FusedAttention(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         check_features(features, self.channels)
-        grid = features.shape[2:]
-        # (B, D, N) throughout: with no view in between, autograd sums the gradients in place.
-        features = features.flatten(2)
+        # κ is linear, so one convolution serves both the mean and the maximum.
+        pooled = features.mean(dim=(2, 3)) + features.flatten(2).max(dim=2).values
+        channel_scores = F.conv1d(pooled[:, None], self.channel_kernel, padding="same")
+        features = features * self._gate(channel_scores.mT[..., None])
 
-        maximum, mean = _max_and_mean(features, dim=2)
-        pooled = (mean + maximum)[:, None]  # κ is linear, so one convolution serves both
-        channel_scores = F.conv1d(pooled, self.channel_kernel, padding="same")
-        features = features * self._gate(channel_scores.mT)
-
-        # Stacked channels-last, where a convolution this thin is several times faster.
-        pooled = torch.stack(_max_and_mean(features, dim=1), dim=2).unflatten(1, grid)
-        position_scores = F.conv2d(pooled.permute(0, 3, 1, 2), self.spatial_kernel, padding=3)
-        return (features * self._gate(position_scores.flatten(2))).unflatten(2, grid)
+        pooled = torch.stack([features.max(dim=1).values, features.mean(dim=1)], dim=1)
+        return features * self._gate(F.conv2d(pooled, self.spatial_kernel, padding=3))
 
     def extra_repr(self) -> str:
         return f"{self.channels}, gate={self.gate!r}"
 
     def _gate(self, scores: Tensor) -> Tensor:
         return 2 * scores.sigmoid() if self.gate == "2sigmoid" else scores.sigmoid()
-
-
-def _max_and_mean(features: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """By `max` and `sum`, whose gradients take far fewer passes than those of `amax` and `mean`."""
-    total = features.sum(dim, dtype=torch.promote_types(features.dtype, torch.float32))
-    return features.max(dim).values, (total / features.shape[dim]).to(features.dtype)

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_shape, check_sizes
 from mlcls._precision import at_least_float32
-from mlcls.layers._linear import WideLinear
 
 _SLOPE = 0.2
 
@@ -62,8 +61,8 @@ class GraphAttention(nn.Module):
                 f"expected a width that num_heads={num_heads} divides, got {out_channels}"
             )
         self.num_heads = num_heads
-        self.transform = WideLinear(channels, out_channels, bias=False)
-        self.receiver_transform = WideLinear(channels, out_channels, bias=False) if v2 else None
+        self.transform = nn.Linear(channels, out_channels, bias=False)
+        self.receiver_transform = nn.Linear(channels, out_channels, bias=False) if v2 else None
         # a, for each head: its receiver's and its sender's half, or GATv2's single vector.
         head_width = out_channels // num_heads
         score = torch.empty(num_heads, 1 if v2 else 2, head_width)

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_shape, check_sizes
 from mlcls.layers._dense_graph import check_dense_graph_fits
-from mlcls.layers._linear import WideLinear
 
 _SLOPE = 0.2
 
@@ -38,7 +37,7 @@ class StaticGraphConv(nn.Module):
         check_dense_graph_fits(num_classes)
         bound = num_classes**-0.5
         self.adjacency = nn.Parameter(torch.empty(num_classes, num_classes).uniform_(-bound, bound))
-        self.transform = WideLinear(channels, channels)
+        self.transform = nn.Linear(channels, channels)
 
     def forward(self, nodes: Tensor) -> Tensor:
         check_shape("nodes", nodes, "B", len(self.adjacency), self.transform.in_features)
@@ -81,7 +80,7 @@ class DynamicGraphConv(nn.Module):
         self.context = nn.Linear(channels, channels)
         self.norm = nn.BatchNorm1d(channels) if official else nn.LayerNorm(channels)
         self.edges = nn.Linear(2 * channels, num_classes)
-        self.transform = WideLinear(channels, channels)
+        self.transform = nn.Linear(channels, channels)
 
     def forward(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
         num_classes = self.edges.out_features
@@ -92,12 +91,7 @@ class DynamicGraphConv(nn.Module):
                 "pass drop_last=True to the loader, or use the default form"
             )
         context = F.leaky_relu(self.norm(self.context(nodes.mean(dim=1))), _SLOPE)
-
-        # The context is the same for all nodes, so its half of u is applied once per image.
-        context_weight, node_weight = self.edges.weight.chunk(2, dim=1)
-        from_context = F.linear(context, context_weight, self.edges.bias)
-        adjacency = torch.sigmoid(F.linear(nodes, node_weight) + from_context[:, None])
-
+        adjacency = self.edges(torch.cat([context[:, None].expand_as(nodes), nodes], -1)).sigmoid()
         weights = adjacency if self.official else adjacency / num_classes
         messages = F.leaky_relu(weights @ nodes, _SLOPE)
         return F.leaky_relu(self.transform(messages), _SLOPE), adjacency

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from mlcls._checks import check_features, check_sizes
 
@@ -48,18 +49,18 @@ class MultiLevelAttention(nn.Module):
         gated = channels if len(channels) > 1 else []
         self.gates = nn.ModuleList(_gate(out_channels) for _ in gated)
 
-    def forward(self, stages: Sequence[Tensor]) -> Tensor:
+    def forward(self, stages: Sequence[Tensor], *, with_dropout: bool = True) -> Tensor:
         if isinstance(stages, Tensor) or len(stages) != len(self.channels):
             got = "one tensor" if isinstance(stages, Tensor) else len(stages)
             raise ValueError(f"expected a list of stages of widths {self.channels}, got {got}")
         for stage, width in zip(stages, self.channels, strict=True):
             check_features(stage, width)
 
-        height, width = stages[-1].shape[2:]
-        levels = [
-            project(self.dropout(F.group_norm(_pool(stage, height, width), 1)))
-            for project, stage in zip(self.projections, stages, strict=True)
-        ]
+        pooled = [*(_pool(stage, like=stages[-1]) for stage in stages[:-1]), stages[-1]]
+        inputs = [F.group_norm(stage, 1) for stage in pooled]
+        if with_dropout:
+            inputs = [self.dropout(stage) for stage in inputs]
+        levels = [project(stage) for project, stage in zip(self.projections, inputs, strict=True)]
         if len(levels) == 1:
             return levels[0]
         scores = [
@@ -69,10 +70,21 @@ class MultiLevelAttention(nn.Module):
         return (weights[..., None, None] * torch.stack(levels)).sum(dim=0)
 
 
-def _pool(stage: Tensor, height: int, width: int) -> Tensor:
-    # A CPU pools many times faster in this layout, which the result keeps.
-    stage = stage.contiguous(memory_format=torch.channels_last)
-    return F.adaptive_avg_pool2d(stage, (height, width))
+def _pool(stage: Tensor, like: Tensor) -> Tensor:
+    """Adaptive average pooling as two products, since CUDA has no deterministic backward for it."""
+    if statically_known_true((stage.shape[2] == like.shape[2]) & (stage.shape[3] == like.shape[3])):
+        return stage
+    rows, columns = (_windows(stage, axis, like.shape[axis]) for axis in (2, 3))
+    return torch.einsum("ih,bdhj->bdij", rows, stage @ columns.T)
+
+
+def _windows(stage: Tensor, axis: int, count: int) -> Tensor:
+    """(count, size) weights that average the cells which each of `count` equal parts touches."""
+    size = stage.shape[axis]
+    part = torch.arange(count, device=stage.device)[:, None]
+    cell = torch.arange(size, device=stage.device)
+    touches = ((cell + 1) * count > part * size) & (cell * count < (part + 1) * size)
+    return touches.to(stage.dtype) / touches.sum(dim=1, keepdim=True)
 
 
 def _gate(channels: int) -> nn.Module:

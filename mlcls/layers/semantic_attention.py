@@ -5,8 +5,7 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_shape, check_sizes
 from mlcls._precision import at_least_float32
-from mlcls.layers._linear import wide_linear
-from mlcls.layers._positions import pool_positions, score_positions
+from mlcls.layers._positions import outnumber_positions, pool_positions
 
 
 class SemanticAttention(nn.Module):
@@ -38,20 +37,17 @@ class SemanticAttention(nn.Module):
         self.transform = nn.Linear(channels, out_channels)
 
     def forward(self, features: Tensor, maps: Tensor) -> Tensor:
-        weight, bias = self.transform.weight, self.transform.bias
         check_features(features, self.transform.in_features)
         batch, _, height, width = features.shape
         check_shape("maps", maps, batch, "K", height, width)
 
-        if self.official:
-            attention = maps.flatten(2).sigmoid()
-        else:
-            # σ / Σσ, in a form that survives every σ underflowing.
-            attention = F.logsigmoid(at_least_float32(maps.flatten(2))).softmax(dim=-1)
+        scores = at_least_float32(maps.flatten(2))
+        attention = F.logsigmoid(scores).softmax(dim=-1)  # σ / Σσ, even if every σ underflows
 
-        # Pooling and W commute, so project whichever are fewer: classes or positions.
-        if maps.shape[1] < height * width:
-            nodes = wide_linear(pool_positions(features, attention), weight)
+        # A weighted mean and W commute, so project whichever are fewer: positions or classes.
+        if outnumber_positions(maps.shape[1], features):
+            projected = self.transform(features.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+            nodes = pool_positions(projected, attention)
         else:
-            nodes = pool_positions(score_positions(features, weight), attention)
-        return nodes + (attention.sum(dim=-1, keepdim=True) * bias if self.official else bias)
+            nodes = self.transform(pool_positions(features, attention))
+        return nodes * scores.sigmoid().sum(-1, keepdim=True).to(nodes) if self.official else nodes

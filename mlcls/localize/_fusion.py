@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_shape
 from mlcls._precision import at_least_float32
-from mlcls._probing import probing
-from mlcls.cam import CAM, _indices
+from mlcls.backbone._probing import evaluating
+from mlcls.cam._cam import CAM, _indices
 from mlcls.metrics._regions import is_flat
 
 Classes = Sequence[int] | Tensor | None
@@ -67,7 +67,7 @@ def class_maps(
         classes = torch.zeros(0, dtype=torch.int64)
     size = images.shape[2:]
     fused: Any = 0
-    with probing(model):
+    with evaluating(model):
         stride = _stride(model, images) if set(scales) != {1} else 1
         for scale in scales:
             view = images if scale == 1 else _rescaled(images, scale, stride)

@@ -17,12 +17,15 @@ class Case(NamedTuple):
         return "-".join([self.name, *(f"{key}={value}" for key, value in self.options)])
 
     def build(self, num_classes=CLASSES):
+        return mlcls.create_head(self.name, CHANNELS, num_classes, **self.arguments(num_classes))
+
+    def arguments(self, num_classes=CLASSES):
         options = dict(self.options)
         if options.pop("given_labels", False):
             options["label_vectors"] = torch.randn(num_classes, 12)
             if self.name != "ml_decoder":
                 options["graph"] = torch.rand(num_classes, num_classes).round(decimals=0)
-        return mlcls.create_head(self.name, CHANNELS, num_classes, **options)
+        return options
 
 
 def variants(name, *options):
@@ -37,6 +40,7 @@ CASES = [
     *variants("avg_pool", {"detach_weight": True}),
     *variants("add_gcn", *({"graphs": graphs, "width": 16} for graphs in ABLATIONS)),
     *variants("mladg", {"given_labels": True}, {"label_guided": False}, {"dynamic_graph": False}),
+    *variants("mladg", {"detach_weight": True}),
     *variants("ml_gcn", {"given_labels": True}),
     *variants("interventional", *({"intervention": kind} for kind in ["shuffle", "reverse"])),
     *variants("csra", {"num_heads": 1}),

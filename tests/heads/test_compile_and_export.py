@@ -5,12 +5,13 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.export import Dim
 from torch.testing import assert_close
 
 import mlcls
 from tests.heads.cases import CASES, CHANNELS, DEFAULTS, OFFICIAL, documented_loss, features_for
 
-DYNAMIC_BATCH = ({0: torch.export.Dim("batch")},)
+DYNAMIC_BATCH = ({0: Dim("batch")},)
 
 
 @pytest.fixture(autouse=True)
@@ -75,3 +76,14 @@ def test_every_option_exports(case):
     program = torch.export.export(model, (features_for(2),), dynamic_shapes=DYNAMIC_BATCH)
     features = features_for(7)
     assert_close(program.module()(features), model(features))
+
+
+@pytest.mark.parametrize("case", DEFAULTS, ids=str)
+def test_exports_with_a_dynamic_height_and_width(case):
+    # 20 classes lie between the 49 positions at 224 px and the 16 at 128 px.
+    model = mlcls.create_model("test_resnet", case.name, num_classes=20).logits_only().eval()
+    sides = {2: 32 * Dim("rows", min=2, max=32), 3: 32 * Dim("columns", min=2, max=32)}
+    program = torch.export.export(model, (torch.rand(2, 3, 224, 224),), dynamic_shapes=(sides,))
+    for size in [(128, 128), (64, 288)]:
+        images = torch.rand(2, 3, *size)
+        assert_close(program.module()(images), model(images))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.heads.cases import CASES, OFFICIAL, documented_loss, features_for
+from tests.support import randomised
 
 HALVES = [torch.float16, torch.bfloat16]
 TOLERANCE = {torch.float16: 0.01, torch.bfloat16: 0.06}
@@ -17,7 +18,7 @@ def relative_error(actual, expected):
 
 def check(case, dtype, device, scale, side, *, autocast):
     # Both sides start from the same rounded numbers, so only the arithmetic differs.
-    head = case.build().to(device, dtype).to(torch.float32 if autocast else dtype)
+    head = randomised(case.build()).to(device, dtype).to(torch.float32 if autocast else dtype)
     features = (scale * features_for(2, side, side)).to(device, dtype).requires_grad_()
     expected = copy.deepcopy(head).double().eval()(features.double()).logits
     with torch.autocast(device.type, dtype, enabled=autocast):

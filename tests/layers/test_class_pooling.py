@@ -97,3 +97,10 @@ def test_multi_level_attention():
         layer(stages[-1])
     with pytest.raises(ValueError, match=r"\(B, 3, H, W\)"):
         layer(stages[::-1])
+
+
+@given(sides=st.tuples(*[st.integers(1, 9)] * 4))
+def test_stages_are_pooled_as_adaptive_average_pooling_does(sides):
+    layer = randomised(layers.MultiLevelAttention([3, 4], 5))
+    first, last = torch.randn(2, 3, *sides[:2]).double(), torch.randn(2, 4, *sides[2:]).double()
+    assert_close(layer([first, last]), layer([F.adaptive_avg_pool2d(first, sides[2:]), last]))

@@ -30,6 +30,8 @@ LAYERS = {
     "MultiLevelAttention": (([8, 16], 8), {}, lambda b: [[features(b, 8), features(b, 16, 16)]]),
     "ClassAttention": ((16, 5), {}, lambda b: [features(b)]),
     "LabelGuidedAttention": ((16, 12), {}, lambda b: [features(b), torch.randn(5, 12)]),
+    "ClassWiseLinear": ((16, 5), {}, lambda b: [nodes(b)]),
+    "CrossAttention": ((16,), {}, lambda b: [torch.randn(1, 4, 16), nodes(b) / 200]),
     "FusedAttention": ((16,), {}, lambda b: [features(b)]),
     "BilinearAttentionPool": ((), {}, lambda b: [features(b), torch.rand(b, 4, 32, 32)]),
     "InterventionalAttention": ((16, 4), {"intervention": "reverse"}, lambda b: [features(b)]),
@@ -47,7 +49,7 @@ def inputs(name, batch, *to):
 
 
 def test_no_layer_is_missing():
-    assert {name.split()[0] for name in LAYERS} == set(layers.__all__)
+    assert {name.split()[0] for name in LAYERS} == set(layers.__all__) - {"prior_bias"}
 
 
 @every_layer

@@ -1,4 +1,4 @@
-"""Exact, differentiable class activation maps for an existing timm classifier."""
+"""The wrapper that gives a timm classifier's logits together with its maps."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -8,10 +8,10 @@ from timm.models import get_model_input_config
 from torch import Tensor, nn
 
 from mlcls._checks import check_shape
-from mlcls._head_probe import forward_ends_in_head, maps_are_exact, modules_of_head
-from mlcls._layout import is_shuffled, to_nchw
-from mlcls._linear_head import CLASSIFIERS, class_maps, head_layers, modules_named
-from mlcls._probing import probing, sample_image
+from mlcls.backbone._layout import is_shuffled, to_nchw
+from mlcls.backbone._probing import probing, sample_image
+from mlcls.cam._head_probe import forward_ends_in_head, maps_are_exact, modules_of_head
+from mlcls.cam._linear_head import CLASSIFIERS, class_maps, head_layers, modules_named
 
 
 class CAMOutput(NamedTuple):

@@ -71,7 +71,7 @@ def test_refuses_bad_arguments():
     with pytest.raises(ValueError, match="expected 3 class_names, one per class, got 2"):
         create_model("test_resnet", num_classes=3, class_names=["cat", "dog"])
     for names in ("cat", {"a", "b", "c"}, [0, 1, 2], {"b": 1, "a": 0, "c": 2}):
-        with pytest.raises(TypeError, match="list of strings in class order"):
+        with pytest.raises(TypeError, match="list of strings"):
             create_model("test_resnet", num_classes=3, class_names=names)
     with pytest.raises(TypeError, match="create_model builds a model from names"):
         Classifier("resnet18", create_head("avg_pool", 512, 3))

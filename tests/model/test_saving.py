@@ -1,9 +1,9 @@
 import inspect
 import json
-import os
 import pickle
 import shutil
-from pathlib import Path
+from copy import deepcopy
+from unittest.mock import Mock
 
 import huggingface_hub
 import numpy as np
@@ -11,17 +11,36 @@ import pytest
 import timm
 import torch
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
 from PIL import Image
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 
-from mlcls import Classifier, create_head, create_model, insert_fused_attention, list_heads
-from mlcls.heads._registry import HEADS
+from mlcls import (
+    Backbone,
+    Classifier,
+    create_head,
+    create_model,
+    insert_fused_attention,
+    list_heads,
+)
+from mlcls.heads import MLADGHead
+from mlcls.heads._registry import registration
 from mlcls.layers import FusedAttention
+from tests.model.saves import (
+    FORMAT_1,
+    config_of,
+    contents,
+    disturbed,
+    edit_config,
+    round_trip,
+    strip_metadata,
+    tiny,
+)
 
-FORMAT_1 = Path(__file__).parent / "fixtures" / "format1"
+pytestmark = pytest.mark.filterwarnings("error:the .* cannot be rebuilt")
+
 NAMES = ["cat", "café", "猫", '"$tensor"', "1"]
 
 
@@ -37,57 +56,12 @@ def offline(monkeypatch):
     monkeypatch.setattr(pickle, "loads", refuse)
 
 
-def disturbed(model):
-    """The model with weights and statistics that a new one would not have."""
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.add_(0.05 * torch.randn_like(parameter))
-        model(torch.randn(2, *model.backbone.input_size).to(parameter))
-    return model
-
-
-def tiny(head="avg_pool", backbone="test_resnet", **options):
-    return disturbed(create_model(backbone, head, num_classes=5, img_size=(32, 64), **options))
-
-
 def label_options(head, num_classes):
     options = {"graph": torch.rand(num_classes, num_classes)}
     options["label_vectors"] = torch.randn(num_classes, 6)
     if head != "ml_decoder":  # whose classes share one bias when they have vectors
         options["prior"] = torch.rand(num_classes)
-    return {k: v for k, v in options.items() if k in inspect.signature(HEADS[head]).parameters}
-
-
-def round_trip(model, folder):
-    model.save_pretrained(folder)
-    loaded = Classifier.from_pretrained(folder)
-    assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
-    images = torch.randn(2, *model.backbone.input_size).to(next(model.parameters()))
-    assert_close(loaded(images), model.eval()(images), rtol=0, atol=0)
-    return loaded
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def edit_config(folder, *keys, value):
-    config = section = json.loads((folder / "config.json").read_bytes())
-    for key in keys[:-1]:
-        section = section[key]
-    section[keys[-1]] = value
-    (folder / "config.json").write_text(json.dumps(config))
-
-
-def strip_metadata(folder):
-    """As a tool that rewrites the weights would."""
-    tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
-    save_file(tensors, folder / "model.safetensors")
-
-
-@pytest.fixture
-def saved(tmp_path):
-    return Path(shutil.copytree(FORMAT_1, tmp_path / "saved"))
+    return {k: v for k, v in options.items() if k in registration(head).defaults}
 
 
 @pytest.mark.parametrize("head", list_heads())
@@ -95,7 +69,9 @@ def test_every_head_comes_back_and_transfers(head, tmp_path):
     model = tiny(head, class_names=NAMES, **label_options(head, 5))
     assert round_trip(model, tmp_path).class_names == NAMES
     config = json.loads((tmp_path / "config.json").read_bytes())
-    assert list(config["head"]["options"]) == list(inspect.signature(HEADS[head]).parameters)[2:]
+    assert (
+        list(config["head"]["options"]) == list(inspect.signature(type(model.head)).parameters)[2:]
+    )
 
     moved = Classifier.from_pretrained(tmp_path, num_classes=7, **label_options(head, 7))
     assert moved.class_names is None
@@ -212,14 +188,6 @@ def test_saves_a_model_as_it_is_trained(device, tmp_path):
     assert_close(loaded.state_dict(), model.cpu().state_dict(), rtol=0, atol=0)
 
 
-def swap_head(model):
-    model.head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(96, 5))
-
-
-def swap_backbone(model):
-    model.backbone = nn.Conv2d(3, 96, 1)
-
-
 def swap_activation(model):
     model.backbone.model.act1 = nn.Tanh()
 
@@ -237,16 +205,33 @@ def hook_head(model):
 
 
 @pytest.mark.parametrize(
+    ("change", "part", "message"),
+    [
+        (swap_activation, "backbone", "changed after it was built"),
+        (change_stride, "backbone", "changed after it was built"),
+        (add_layer, "backbone", "act1.weight is absent by the config"),
+        (hook_head, "head", "changed after it was built"),
+    ],
+)
+def test_a_changed_part_is_saved_as_weights_and_must_be_given(change, part, message, tmp_path):
+    model, fresh, images = tiny().eval(), tiny(), torch.randn(2, 3, 32, 64)
+    change(model)
+    change(fresh)
+    with pytest.warns(UserWarning, match=f"{part} cannot be rebuilt.*{message}") as caught:
+        model.save_pretrained(tmp_path)
+    assert caught[0].filename == __file__
+    with pytest.raises(ValueError, match=f"{part}=module"):
+        Classifier.from_pretrained(tmp_path)
+    loaded = Classifier.from_pretrained(tmp_path, **{part: getattr(fresh, part)})
+    assert_close(loaded(images), model(images), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
-        (swap_head, "options are unknown"),
-        (swap_backbone, "not an mlcls.Backbone"),
-        (swap_activation, "backbone was changed"),
-        (change_stride, "backbone was changed"),
-        (add_layer, "act1.weight is absent by the config"),
-        (hook_head, "head was changed"),
         (lambda model: model.to("meta"), "meta device"),
         (lambda model: setattr(model, "class_names", ["cat"]), "expected 5 class_names"),
+        (lambda model: setattr(model.backbone, "std", (1, 0, 1)), "std to hold"),
     ],
 )
 def test_what_would_not_load_is_refused_at_save_time(change, message, saved):
@@ -257,35 +242,199 @@ def test_what_would_not_load_is_refused_at_save_time(change, message, saved):
     assert contents(saved) == before
 
 
-def test_a_class_among_the_options_is_refused(tmp_path):
-    with pytest.raises(ValueError, match=r"JSON cannot hold options\.backbone\.act_layer"):
+def test_a_class_among_the_options_is_named(tmp_path):
+    with pytest.warns(UserWarning, match=r"JSON cannot hold options\.backbone\.act_layer"):
         tiny(backbone_kwargs={"act_layer": nn.SiLU}).save_pretrained(tmp_path)
 
 
-def test_a_full_disk_leaves_the_previous_save(saved, monkeypatch):
-    def write_half(tensors, path, metadata):
-        Path(path).write_bytes(b"half")
-        raise OSError("No space left on device")
+def test_any_trunk_is_filled_strictly_and_keeps_its_preprocessing(tmp_path):
+    def trunk(width=8):
+        return nn.Sequential(nn.Conv2d(3, width, 3), nn.BatchNorm2d(width))
 
-    before = contents(saved)
-    monkeypatch.setattr("mlcls._saving.save_file", write_half)
-    with pytest.raises(OSError, match="No space"):
-        tiny().save_pretrained(saved)
-    assert contents(saved) == before
+    model, images = Classifier(trunk(), create_head("add_gcn", 8, 5)), torch.randn(2, 3, 9, 9)
+    model.backbone.input_size, model.backbone.mean, model.backbone.std = (3, 9, 9), [0.5], [0.25]
+    disturbed(model).eval().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"is a Sequential.*backbone=module"):
+        Classifier.from_pretrained(tmp_path)
+    for wrong, message in [(trunk(4), r"0.weight is \(4, 3"), (trunk()[:1], r"1\.\w+ is absent")]:
+        before = deepcopy(wrong.state_dict())
+        with pytest.raises(ValueError, match=message):
+            Classifier.from_pretrained(tmp_path, backbone=wrong)
+        assert_close(wrong.state_dict(), before)
+    given = trunk()
+    loaded = Classifier.from_pretrained(tmp_path, backbone=given)
+    assert loaded.backbone is given
+    assert (given.input_size, given.std) == ((3, 9, 9), (0.25,))
+    assert_close(loaded(images), model(images), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
-def test_an_interrupted_rename_leaves_the_previous_save(name, saved, monkeypatch):
-    def interrupt(source, target, replace=os.replace):
-        if Path(source).name == name:
-            raise KeyboardInterrupt
-        replace(source, target)
+@pytest.mark.parametrize("channels", [8, [4, 8]], ids=str)
+def test_a_head_on_cached_features_saves_and_transfers(channels, tmp_path):
+    model = Classifier(nn.Identity(), MLADGHead(channels, 3, width=8)).double().eval()
+    model.save_pretrained(tmp_path)
+    loaded = Classifier.from_pretrained(tmp_path, backbone=nn.Identity())
+    assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    moved = Classifier.from_pretrained(tmp_path, backbone=nn.Identity(), num_classes=4)
+    assert moved.head.classifier.weight.shape[0] == 4
+    assert moved.head.join.weight.equal(model.head.join.weight)
 
-    before = contents(saved)
-    monkeypatch.setattr(os, "replace", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        tiny().save_pretrained(saved)
-    assert contents(saved) == before
+
+def test_a_head_from_create_head_needs_no_help(tmp_path):
+    backbone = Backbone("test_resnet", img_size=32)
+    round_trip(disturbed(Classifier(backbone, create_head("csra", 96, 5, num_heads=2))), tmp_path)
+
+
+def test_an_unregistered_head_and_a_subclass_come_back(tmp_path):
+    class Tempered(Classifier):
+        def __init__(self, *parts, **options):
+            super().__init__(*parts, **options)
+            self.temperature = nn.Parameter(torch.rand(1))
+
+    model = Tempered(nn.Identity(), nn.Linear(4, 2))
+    model.save_pretrained(tmp_path)
+    loaded = Tempered.from_pretrained(tmp_path, backbone=nn.Identity(), head=nn.Linear(4, 2))
+    assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    with pytest.raises(ValueError, match="temperature is absent in a Classifier"):
+        Classifier.from_pretrained(tmp_path, backbone=nn.Identity(), head=nn.Linear(4, 2))
+
+
+RESOLVED = [
+    ("add_gcn", {}, {"width": 256, "dropout": 0.2}),
+    ("add_gcn", {"official": True}, {"width": 1024, "dropout": 0.0}),
+    ("ml_decoder", {}, {"num_queries": 100}),
+]
+
+
+@pytest.mark.parametrize(("head", "options", "resolved"), RESOLVED)
+def test_options_are_saved_as_resolved_and_format_1_gets_the_same(
+    head, options, resolved, tmp_path
+):
+    tiny(head, **options).save_pretrained(tmp_path)
+    assert config_of(tmp_path)["head"]["options"].items() >= resolved.items()
+    strip_metadata(tmp_path)
+    edit_config(tmp_path, "format_version", value=1)
+    for key in resolved:
+        edit_config(tmp_path, "head", "options", key, value=None)
+    Classifier.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert config_of(tmp_path)["head"]["options"].items() >= resolved.items()
+
+
+def test_a_resolved_default_does_not_block_a_transfer(tmp_path):
+    tiny("ml_decoder").save_pretrained(tmp_path)
+    moved = Classifier.from_pretrained(tmp_path, num_classes=7, label_vectors=torch.randn(7, 4))
+    assert moved(torch.randn(1, 3, 32, 64)).logits.shape == (1, 7)
+
+
+def test_saving_and_loading_work_inside_autocast(device, tmp_path):
+    model, images = tiny("add_gcn").to(device).eval(), torch.randn(2, 3, 32, 64, device=device)
+    given = tiny().backbone.to(device)
+    with torch.autocast(device.type, torch.bfloat16):
+        expected = model(images)
+        given(images)  # fills autocast's cache with the weights that are about to be replaced
+        model.save_pretrained(tmp_path)
+        for options in ({}, {"backbone": given}):
+            loaded = Classifier.from_pretrained(tmp_path, **options).to(device)
+            assert_close(loaded(images), expected, rtol=0, atol=0)
+
+
+def compile_part(path):
+    def change(model):
+        model.set_submodule(path, torch.compile(model.get_submodule(path), backend="eager"))
+
+    return change
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        timm.utils.freeze,
+        lambda model: timm.utils.freeze(model.backbone.model, "layer1"),
+        lambda model: model.backbone.compile(backend="eager"),
+        *map(compile_part, ["backbone", "backbone.model", "backbone.model.layer2.0", "head"]),
+    ],
+)
+def test_frozen_and_compiled_models_save(change, tmp_path):
+    model, images = tiny("interventional", num_maps=2).eval(), torch.randn(2, 3, 32, 64)
+    expected = model(images)
+    change(model)
+    model.save_pretrained(tmp_path)
+    assert_close(Classifier.from_pretrained(tmp_path)(images), expected, rtol=0, atol=0)
+
+
+def test_swin_v2_keeps_its_pretrained_window_sizes(tmp_path):
+    options = {"embed_dim": 8, "depths": (1, 1), "num_heads": (1, 1), "window_size": 4}
+    options["pretrained_window_sizes"] = (3, 2)
+    round_trip(tiny(backbone="swinv2_tiny_window8_256", backbone_kwargs=options), tmp_path)
+
+
+def test_nan_weights_and_repeated_names_are_saved_with_a_warning(tmp_path):
+    model = tiny(class_names=["cat", "dog", "cat", "a", "b"])
+    model.head.bias.data[1] = torch.nan
+    with pytest.warns(UserWarning, match="saved") as caught:
+        model.save_pretrained(tmp_path)
+    nan, names = (str(warning.message) for warning in caught)
+    assert "NaN or infinity, such as head.bias;" in nan
+    assert "['cat'] more than once" in names
+    assert Classifier.from_pretrained(tmp_path).head.bias[1].isnan()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("use", ["training", "caching", "compiled"])
+def test_a_size_other_than_the_one_in_use_draws_a_warning(use, tmp_path):
+    model = create_model("test_resnet", num_classes=2).train(use != "caching")
+    model.save_pretrained(tmp_path)
+    run = torch.compile(model, backend="eager", fullgraph=True) if use == "compiled" else model
+    run(torch.randn(2, 3, 96, 64))
+    for action in (model.transform, lambda: model.save_pretrained(tmp_path)) * 2:
+        with pytest.warns(UserWarning, match=r"input_size = \(3, 96, 64\)"):
+            action()
+    model.backbone.input_size = (3, 96, 64)
+    assert round_trip(model, tmp_path).backbone.input_size == (3, 96, 64)
+
+
+def test_a_large_size_loads_only_if_it_was_saved_and_runs_no_large_image(tmp_path):
+    sides = []
+    with nn.modules.module.register_module_forward_pre_hook(
+        lambda module, args: sides.append(args[0].shape[-1]) if type(module) is nn.Conv2d else None
+    ):
+        create_model("test_resnet", num_classes=2, img_size=3000).save_pretrained(tmp_path)
+        assert Classifier.from_pretrained(tmp_path).backbone.input_size == (3, 3000, 3000)
+        assert 0 < max(sides) < 500
+        sides.clear()
+        edit_config(tmp_path, "preprocessing", "input_size", value=[3, 2999, 2999])
+        with pytest.raises(ValueError, match="limit of 2,048"):
+            Classifier.from_pretrained(tmp_path)
+    assert not sides
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("test_resnet", {}),
+        ("deit_tiny_patch16_224", {"depth": 1, "embed_dim": 12}),
+        ("swin_tiny_patch4_window7_224", {"embed_dim": 8, "depths": (1, 1), "num_heads": (1, 1)}),
+    ],
+)
+def test_another_img_size_keeps_the_head(name, options, tmp_path):
+    model = tiny("csra", name, backbone_kwargs=options, class_names=NAMES)
+    model.backbone.mean = (0.1, 0.2, 0.3)
+    model.save_pretrained(tmp_path)
+    larger = Classifier.from_pretrained(tmp_path, img_size=128)
+    assert (larger.backbone.input_size, larger.backbone.mean) == ((3, 128, 128), (0.1, 0.2, 0.3))
+    assert_close(larger.head.state_dict(), model.head.state_dict(), rtol=0, atol=0)
+    if name.startswith("deit"):
+        expected = timm.layers.resample_abs_pos_embed(
+            model.backbone.model.pos_embed, [8, 8], [2, 4]
+        )
+        assert_close(larger.backbone.model.pos_embed, expected)
+    assert round_trip(larger, tmp_path).class_names == NAMES
+
+
+def test_a_gated_repository_is_called_that(monkeypatch):
+    gated = GatedRepoError("403", response=Mock(headers={}))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", Mock(side_effect=gated))
+    with pytest.raises(FileNotFoundError, match="'lab/model' is gated; ask for access"):
+        Classifier.from_pretrained("lab/model")
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
@@ -308,12 +457,21 @@ def test_a_missing_file_or_folder_is_named(saved):
 @pytest.mark.parametrize(
     ("keys", "value", "message"),
     [
-        (["format_version"], 2, "newer format 2; upgrade mlcls"),
-        (["format_version"], None, "with a format_version"),
+        (["format_version"], 3, "newer format 3; upgrade mlcls"),
+        (["format_version"], None, "with a format_version.*pretrained=True"),
         (["head", "num_classes"], 4, "head.num_classes is 4 by the config but 3"),
         (["head", "options", "threshold"], 0.9, "head.options.threshold is 0.9"),
         (["backbone", "name"], "resnet18", "does not match its weights"),
         (["preprocessing"], {}, "'mean' is missing"),
+        (["preprocessing", "std"], [0], "std to hold a finite, positive number"),
+        (["preprocessing", "mean"], [float("nan")], "mean to hold a finite number"),
+        (["preprocessing", "mean"], [0.1, 0.2], "for each of 1 channels"),
+        (["preprocessing", "input_size"], [1, 32, 10**5], "limit of 8,192"),
+        (["preprocessing", "input_size"], [1, 0, 32], "channels, height, width"),
+        (["preprocessing", "input_size"], [3, 32, 32], "for each of|starts with 1"),
+        (["preprocessing", "crop_pct"], 0, "crop_pct from"),
+        (["preprocessing", "crop_mode"], "middle", "crop_mode to be one of"),
+        (["preprocessing", "interpolation"], "sharp", "an interpolation"),
         (["class_names"], ["cat"], "expected 3 class_names"),
     ],
 )
@@ -331,7 +489,7 @@ def test_a_wrong_config_is_refused(keys, value, message, saved):
         (["backbone", "options", "pretrained"], True, "only options of the architecture"),
         (["backbone", "options", "checkpoint_path"], "a.pt", "only options of the architecture"),
         (["backbone", "options", "pretrained_cfg"], {"file": "a.pt"}, "only options of the"),
-        (["head", "name"], "torch.nn.Linear", "head to be one of"),
+        (["head", "name"], "torch.nn.Linear", "'torch.nn.Linear', which is not registered"),
         (["head", "options", "hidden"], 9, r"first.weight is \(9, 4\) by the config but \(8, 4\)"),
     ],
 )

@@ -6,8 +6,8 @@ import torch
 from timm.models import get_model_input_config
 from torch import Tensor, nn
 
-from mlcls._probing import probing, sample_image
-from mlcls.backbone import Backbone
+from mlcls.backbone._backbone import Backbone
+from mlcls.backbone._probing import probing, sample_image
 from mlcls.layers.fused_attention import FusedAttention, Gate
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -101,7 +101,7 @@ def _convolutions(module: nn.Module) -> list[nn.Conv2d]:
 
 def _input_size(model: nn.Module) -> tuple[int, ...]:
     if isinstance(model, Backbone):
-        return model.input_size
+        return model._trial_size()
     if hasattr(model, "pretrained_cfg"):
         return get_model_input_config(model)["input_size"]
     return _convolutions(model)[0].in_channels, 224, 224

@@ -6,21 +6,46 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from mlcls._checks import check_sizes
+from mlcls._checks import check_shape, check_sizes
 from mlcls._precision import at_least_float32
 
 
-class CrossAttentionLayer(nn.Module):
-    """A post-norm transformer layer in which a state (B, Q, C) reads tokens (B, N, C).
+class CrossAttention(nn.Module):
+    """A post-norm transformer layer in which a state, such as one query per class, reads tokens.
 
-    Positions are added to the queries and keys, and never to the values. The scores are divided
-    by `temperature`·√(C / num_heads).
+        a     = softmax((state + its position)·(tokens + their positions) / (temperature·√c))
+        state = LayerNorm(state + a·tokens);   state = LayerNorm(state + MLP(state))
+
+    Each of the heads has its own projections, of width c. A new layer adds about the mean token to
+    its state, so training starts from average pooling.
+
+    Args:
+        width: C, of the state and the tokens.
+        num_heads: Must divide `width`.
+        hidden: The width of the MLP. Defaults to `width`.
+        dropout: Inside the MLP, and on both updates.
+        temperature: Divides the scores. Above 1, attention sharpens more slowly.
+
+    Shapes:
+        state (B, Q, C) or (1, Q, C), tokens (B, N, C), optional positions of the same shapes
+        → state (B, Q, C)
+
+    Examples:
+        >>> import torch
+        >>> CrossAttention(32)(torch.randn(1, 5, 32), torch.randn(2, 49, 32)).shape
+        torch.Size([2, 5, 32])
     """
 
     def __init__(
-        self, width: int, num_heads: int, hidden: int, dropout: float, temperature: float
+        self,
+        width: int,
+        num_heads: int = 4,
+        hidden: int | None = None,
+        dropout: float = 0.0,
+        temperature: float = 1.0,
     ) -> None:
         super().__init__()
+        hidden = width if hidden is None else hidden
         check_sizes(width=width, num_heads=num_heads, hidden=hidden)
         if width % num_heads:
             raise ValueError(f"expected a width that num_heads={num_heads} divides, got {width}")
@@ -37,7 +62,6 @@ class CrossAttentionLayer(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Dropout(dropout), contract)
         self.mlp_norm = nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
-        # A new layer adds about the mean token to its state, so training starts from pooling.
         for linear in (self.value, self.merge):
             nn.init.eye_(linear.weight)
             nn.init.zeros_(linear.bias)
@@ -50,6 +74,9 @@ class CrossAttentionLayer(nn.Module):
         state_position: Tensor | float = 0.0,
         token_position: Tensor | float = 0.0,
     ) -> Tensor:
+        width = self.query.in_features
+        check_shape("state", state, "B", "Q", width, hint="for shared queries, pass queries[None]")
+        check_shape("tokens", tokens, "B", "N", width, hint="for a map, pass flatten(2).mT")
         queries = self._split_heads(self.query(state + state_position))
         keys = self._split_heads(self.key(tokens + token_position))
         values = self._split_heads(self.value(tokens))

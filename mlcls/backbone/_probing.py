@@ -6,20 +6,46 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
+from mlcls._precision import autocast_off
+from mlcls.backbone._sizes import SizesSeen
+
+LOST_LAYERS = (
+    "expected a model that still has the layers for this output, but it lacks them or an earlier "
+    "head, which did not need them, took them out; start from the name or the original model"
+)
+
+
+class Removed(nn.Identity):
+    """Stands where `drop_unused` took a layer out."""
+
 
 @contextmanager
-def probing(model: nn.Module) -> Iterator[None]:
-    """Put a model in eval mode, then restore each module's mode and the random state."""
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put a model in eval mode, then restore each module's own mode."""
     modes = {module: module.training for module in model.modules()}
     try:
-        # Layers draw nothing in eval mode, so the GPUs' generators need no waking.
-        with torch.random.fork_rng(devices=[]):
-            model.eval()
-            yield
+        model.eval()
+        yield
     finally:
         model.train()  # empties the caches that models such as LeViT fill in eval mode
         for module, training in modes.items():
             module.training = training
+
+
+@contextmanager
+def probing(model: nn.Module) -> Iterator[None]:
+    """Run a model in eval mode and in its own precision, and leave no trace of that."""
+    with ExitStack() as stack:
+        stack.enter_context(evaluating(model))
+        # Layers draw nothing in eval mode, so the GPUs' generators need no waking.
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        # Autocast would go on using its casts of these weights after others have been loaded.
+        for weight in {weight.device: weight for weight in model.parameters()}.values():
+            stack.enter_context(autocast_off(weight))
+        for module in model.modules():
+            if isinstance(sizes := vars(module).get("_sizes_seen"), SizesSeen):
+                stack.enter_context(sizes.unchanged())
+        yield
 
 
 def sample_image(model: nn.Module, size: Sequence[int]) -> Tensor:
@@ -58,7 +84,7 @@ def drop_unused(model: nn.Module, outputs: Iterable[Tensor], called: set[nn.Modu
         for name, child in list(module.named_children()):
             is_layer = any(True for _ in child.parameters(recurse=False))
             if is_layer and child not in called and used.isdisjoint(child.parameters()):
-                setattr(module, name, nn.Identity())
+                setattr(module, name, Removed())
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter not in used:

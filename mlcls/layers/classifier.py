@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from mlcls._checks import check_shape
+from mlcls._checks import check_shape, check_sizes
 
 Prior = float | Sequence[float] | Tensor
 
@@ -16,7 +16,17 @@ def small_weight(*shape: int, input_scale: float = 1.0) -> nn.Parameter:
 
 
 def prior_bias(prior: Prior, num_classes: int) -> nn.Parameter:
-    """A bias at logit(prior), which spares training from first learning that labels are rare."""
+    """A bias at logit(prior), which spares training from first learning that labels are rare.
+
+    Args:
+        prior: The share of images that have a label, as one number or one per class.
+        num_classes: K.
+
+    Examples:
+        >>> prior_bias([0.5, 0.25], 2).sigmoid().tolist()
+        [0.5, 0.25]
+    """
+    check_sizes(num_classes=num_classes)
     share = torch.as_tensor(prior, dtype=torch.float64, device="cpu").detach()
     if share.ndim:
         check_shape("prior", share, num_classes, hint="pass one number, or one per class")
@@ -29,12 +39,29 @@ def prior_bias(prior: Prior, num_classes: int) -> nn.Parameter:
 
 
 class ClassWiseLinear(nn.Module):
-    """z[k] = q[k]·node[k] + r[k], from (B, K, C) to (B, K)."""
+    """Score each class from its own vector. It starts with small weights, at the prior.
 
-    def __init__(self, channels: int, num_classes: int, prior: Prior) -> None:
+        z[k] = q[k]·node[k] + r[k]
+
+    Args:
+        channels: C, the width of the nodes.
+        num_classes: K.
+        prior: The share of images that have a label, as one number or one per class.
+
+    Shapes:
+        nodes (B, K, C) → logits (B, K)
+
+    Examples:
+        >>> ClassWiseLinear(32, 5)(torch.randn(2, 5, 32)).shape
+        torch.Size([2, 5])
+    """
+
+    def __init__(self, channels: int, num_classes: int, prior: Prior = 0.05) -> None:
         super().__init__()
+        check_sizes(channels=channels, num_classes=num_classes)
         self.weight = small_weight(num_classes, channels)
         self.bias = prior_bias(prior, num_classes)
 
     def forward(self, nodes: Tensor) -> Tensor:
+        check_shape("nodes", nodes, "B", *self.weight.shape, hint="pass one vector per class")
         return (nodes * self.weight).sum(dim=-1) + self.bias

@@ -1,0 +1,263 @@
+"""A model of timm or transformers as a source of NCHW feature maps."""
+
+from itertools import groupby
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mlcls._checks import check_shape, check_sizes
+from mlcls.backbone import _timm, _transformers
+from mlcls.backbone._depth import depths, hold_frozen
+from mlcls.backbone._probing import (
+    LOST_LAYERS,
+    Removed,
+    drop_unused,
+    probing,
+    sample_image,
+    tracing,
+)
+from mlcls.backbone._sizes import SizesSeen, height_and_width
+
+# Past this, a model that takes any size is tried on a small image, which tells as much.
+_LARGEST_TRIAL_SIDE = 1024
+_SMALL_TRIAL_SIDE = 448  # a multiple of the usual strides, patches and windows
+
+
+class Backbone(nn.Module):
+    """A model that gives its final feature map, or its last few stages, as NCHW.
+
+    The final map is what the model's own classifier would pool, after the last convolution and
+    norm. Tokens are put back on their grid, without class and register tokens. Parameters that
+    do not reach the output, such as the classifier's, are taken out, so the rest all get gradients.
+
+    Args:
+        model_or_name: A name for `timm.create_model`, `"transformers:owner/name"`, or a model of
+            either library. A model is copied, with its weights, device, precision and frozen
+            parameters; the original stays as it is.
+        pretrained: Load the pretrained weights for the name.
+        img_size: The side, or height and width, of the images. Models with a fixed input size
+            are built for it; the others only report it as `input_size`.
+        num_stages: How many maps to give: one per stage, or evenly spaced blocks if the model
+            has one stage, as a ViT does. A model with fewer gives those it has.
+        embedding: Give the vector that the model's own classifier reads, in place of a map.
+        **timm_kwargs: Options for `timm.create_model`, such as `in_chans` or `drop_path_rate`.
+            For transformers: entries of the model's config, `revision`, `token` and the like.
+
+    Attributes:
+        model: The model, without its classifier.
+        channels: The width of the output, or a list of widths if `num_stages` is above one.
+        input_size: The `(C, H, W)` that the model was built for.
+        mean: The mean to subtract from each channel of images in [0, 1].
+        std: The deviation to divide each channel by.
+        resizing: How photos are brought to `input_size`, as arguments of timm's
+            `create_transform`. The default keeps the whole photo, since a crop can cut a label off.
+
+    Shape:
+        `(B, C, H, W)` to `(B, D, H′, W′)`, to a list of such maps from shallow to deep, or to an
+        embedding `(B, E)`.
+
+    Examples:
+        >>> import torch
+        >>> from mlcls import Backbone
+        >>> backbone = Backbone("vit_tiny_patch16_224", img_size=(64, 96))
+        >>> backbone(torch.rand(2, 3, 64, 96)).shape
+        torch.Size([2, 192, 4, 6])
+        >>> Backbone("resnet18", num_stages=3).channels
+        [128, 256, 512]
+    """
+
+    @torch.inference_mode(False)  # the trial run needs autograd
+    def __init__(
+        self,
+        model_or_name: str | nn.Module,
+        *,
+        pretrained: bool = False,
+        img_size: int | tuple[int, int] | None = None,
+        num_stages: int = 1,
+        embedding: bool = False,
+        **timm_kwargs: Any,
+    ) -> None:
+        super().__init__()
+        check_sizes(num_stages=num_stages)
+        if embedding and num_stages > 1:
+            raise ValueError("expected either an embedding or several stages, got both")
+        size = None if img_size is None else height_and_width(img_size)
+        self.model: Any
+        if isinstance(model_or_name, str):
+            self._is_timm = not model_or_name.startswith(_transformers.PREFIX)
+            self.model = self._library.create(model_or_name, pretrained, size, timm_kwargs)
+        elif pretrained or timm_kwargs:
+            raise ValueError(
+                f"expected a name with {', '.join(timm_kwargs) or 'pretrained=True'}, got a "
+                "model that is already built; give the option to what builds it instead"
+            )
+        else:
+            self._is_timm = not _transformers.owns(model_or_name)
+            self.model = self._library.copy(model_or_name, size)
+
+        own = self._library.preprocessing(self.model)
+        in_chans, *native_size = own["input_size"]
+        height, width = size or native_size
+        self.input_size: tuple[int, int, int] = (in_chans, height, width)
+        self.mean = _per_channel(own["mean"], in_chans)
+        self.std = _per_channel(own["std"], in_chans)
+        self.resizing = {"interpolation": "bilinear", "crop_pct": 1.0, "crop_mode": "squash"}
+        self.num_stages = num_stages
+        self.embedding = embedding
+        self._sizes_seen = SizesSeen(chosen=size is not None)
+        self._trainable: int | None = None
+
+        widths = [output.shape[1] for output in self._fit_to_model()]
+        self.channels: int | list[int] = widths if num_stages > 1 else widths[0]
+        self.training = self.model.training
+
+    def forward(self, images: Tensor) -> Tensor | list[Tensor]:
+        hint = "pass a channels-first batch; in_chans sets the number of channels"
+        check_shape("images", images, "B", self.input_size[0], "H", "W", hint=hint)
+        if not images.is_floating_point():
+            raise TypeError(
+                f"expected floating-point images, got {images.dtype}; scale them to [0, 1] and "
+                "normalise them with the backbone's mean and std"
+            )
+        try:
+            outputs = self._outputs(images)
+        except (AssertionError, RuntimeError) as error:
+            size = tuple(images.shape[2:])
+            if size == self.input_size[1:] or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise ValueError(
+                f"the backbone was built for images of size {self.input_size[1:]} and failed on "
+                f"{size}: {error}\nIf the size is the cause, build it with img_size={size}. "
+                "Most ViTs take any multiple of their patch size with dynamic_img_size=True."
+            ) from error
+        self._sizes_seen.add(images.shape[2], images.shape[3], self.training)
+        return outputs if self.num_stages > 1 else outputs[0]
+
+    @property
+    def stride(self) -> int:
+        """The side of one cell of the final map, in pixels: a ViT's patch size."""
+        return self._library.stride(self.model)
+
+    def freeze(self, trainable: int = 0) -> "Backbone":
+        """Train only the last few stages of a CNN, or blocks of a ViT, and return the backbone.
+
+        The rest gets no gradient and stays in eval mode, even after `train()`, so its BatchNorm
+        statistics and its output hold still. `requires_grad_(True)`, then `train()`, undoes this.
+
+        Args:
+            trainable: How many stages or blocks go on training, with whatever follows them.
+        """
+        _, end = self._depths(coarse=True)
+        if isinstance(trainable, bool) or trainable not in range(end + 1):
+            raise ValueError(
+                f"expected trainable to be a number of stages or blocks from 0 to {end}, of which "
+                f"the stem is one, got {trainable!r}"
+            )
+        for parameter, trains in self._trains(trainable).items():
+            parameter.requires_grad_(trains)
+        self._trainable = int(trainable)
+        return self.train(self.training)
+
+    def train(self, mode: bool = True) -> "Backbone":
+        super().train(mode)
+        if mode and self._trainable is not None:
+            hold_frozen(self.model)
+        return self
+
+    def no_weight_decay(self) -> set[str]:
+        return {f"model.{name}" for name in self._library.no_weight_decay(self.model)}
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        """Recompute the blocks' activations in the backward pass, to save memory."""
+        self._library.set_grad_checkpointing(self.model, enable)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        added_since_first_release = {
+            "embedding": False,
+            "_is_timm": True,
+            "_sizes_seen": SizesSeen(chosen=True),
+            "_trainable": None,
+        }
+        super().__setstate__(added_since_first_release | state)
+
+    @property
+    def _library(self) -> Any:
+        return _timm if self._is_timm else _transformers
+
+    def _depths(self, coarse: bool) -> tuple[dict[nn.Parameter, int], int]:
+        return depths(self.model, self._library.group_matcher(self.model, coarse))
+
+    def _trains(self, trainable: int) -> dict[nn.Parameter, bool]:
+        depth_of, end = self._depths(coarse=True)
+        return {p: trainable > 0 and depth >= end - trainable for p, depth in depth_of.items()}
+
+    def _frozen_as_asked(self) -> int | None:
+        """The argument of the last `freeze`, unless parameters have been set otherwise since."""
+        if self._trainable is None:
+            return None
+        wanted = self._trains(self._trainable).items()
+        return self._trainable if all(p.requires_grad == trains for p, trains in wanted) else None
+
+    def _outputs(self, images: Tensor) -> list[Tensor]:
+        if self.embedding:
+            return [self._library.embedding(self.model, images)]
+        return self._library.maps(self.model, images, self._indices, self._final_is_map)
+
+    def _trial_size(self) -> tuple[int, ...]:
+        if max(self.input_size[1:]) <= _LARGEST_TRIAL_SIDE or self._library.has_fixed_size(
+            self.model
+        ):
+            return self.input_size
+        return self.input_size[0], _SMALL_TRIAL_SIDE, _SMALL_TRIAL_SIDE
+
+    def _fit_to_model(self) -> list[Tensor]:
+        """Run one image to choose the stages, and drop the parameters that do not reach them."""
+        size = self._trial_size()
+        image = sample_image(self.model, size)
+        with probing(self.model):
+            try:
+                if not self.embedding:
+                    self._choose_stages(image)
+                with tracing(self.model) as called:
+                    outputs = self._outputs(image)
+            except (AssertionError, RuntimeError) as error:
+                if self.embedding and any(isinstance(module, Removed) for module in called):
+                    raise ValueError(LOST_LAYERS) from error
+                raise ValueError(
+                    f"{type(self.model).__name__} failed on a trial image of size {size}: {error}\n"
+                    "If the size is the cause, choose another img_size; most models need a "
+                    "multiple of their stride or window."
+                ) from error
+        if self.embedding:
+            if any(isinstance(module, Removed) for module in called):
+                raise ValueError(LOST_LAYERS)
+            check_shape("an embedding", outputs[0], 1, "E", hint="choose a global_pool that pools")
+        drop_unused(self.model, outputs, called)
+        return outputs
+
+    @torch.no_grad()
+    def _choose_stages(self, image: Tensor) -> None:
+        """The end of each of the last stages or, if there is one stage, even steps of depth."""
+        self._library.drop_pooling(self.model)
+        shapes, self._final_is_map = self._library.survey(self.model, image)
+        depth, count = len(shapes), min(self.num_stages, len(shapes))
+        ends = [max(run) for _, run in groupby(range(depth), shapes.__getitem__)]
+        if len(ends) == 1:
+            ends = [depth * step // count - 1 for step in range(1, count + 1)]
+        # Counted from the end, since some models number a stem that they leave out by default.
+        self._indices = [index - depth for index in ends[-count:]]
+
+
+def inner_backbone(trunk: nn.Module) -> Backbone | None:
+    """The `Backbone` that a trunk is or, like the wrappers of peft and `torch.compile`, holds."""
+    found = [module for module in trunk.modules() if isinstance(module, Backbone)]
+    return found[0] if len(found) == 1 else None
+
+
+def _per_channel(values: tuple[float, ...], in_chans: int) -> tuple[float, ...]:
+    """Statistics that match timm's adapted first layer: RGB summed for grey, repeated for more."""
+    if in_chans == 1:
+        return (fmean(values),)
+    return tuple(values[channel % len(values)] for channel in range(in_chans))

@@ -1,0 +1,170 @@
+"""How to build, run and describe a timm model. `_transformers` has the same functions."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from difflib import get_close_matches
+from typing import Any
+
+import timm
+from timm.data import resolve_model_data_config
+from timm.models import get_model_args, get_model_input_config, resolve_model_input_args
+from torch import Tensor, nn
+
+from mlcls.backbone._layout import is_shuffled, to_nchw
+from mlcls.backbone._sizes import Size
+
+# Options with which timm would read, fetch or place something, rather than shape the model.
+_LOADER_PREFIXES = ("pretrained", "checkpoint", "cache_dir", "model_", "device", "dtype")
+_ARCHITECTURE_OPTIONS = ("pretrained_window_size", "pretrained_window_sizes")
+
+
+def create(name: str, pretrained: bool, size: Size | None, options: dict[str, Any]) -> nn.Module:
+    if options.get("features_only") or options.get("num_classes"):
+        raise ValueError(
+            "expected neither features_only nor num_classes among timm's options; a backbone has "
+            "no classifier, and num_stages chooses its maps"
+        )
+    if ":" not in name and "/" not in name and not timm.is_model(name):
+        nearest = get_close_matches(name, timm.list_models(), n=1)
+        raise ValueError(
+            f"expected a name from timm.list_models(), got {name!r}"
+            + (f"; did you mean {nearest[0]!r}?" if nearest else "")
+        )
+    # This passes the size on only to the models that take one.
+    options = resolve_model_input_args(name, {"img_size": size}, **options)
+    if not options.get("checkpoint_path"):  # whose classifier must be there to be loaded
+        options["num_classes"] = 0
+    try:
+        model = timm.create_model(pretrained=pretrained, **options)
+    except AssertionError as error:  # often bare, as when MViT is given two different sides
+        if "img_size" not in options:
+            raise
+        raise ValueError(
+            f"timm cannot build {name} with these options: {error!r}\nIf the size is the cause, "
+            f"choose another img_size than {size}; some models need a square."
+        ) from error
+    _check_usable(model)
+    return model
+
+
+def copy(model: nn.Module, size: Size | None) -> nn.Module:
+    _check_usable(model)
+    twin: Any = deepcopy(model)
+    built_for = get_model_input_config(twin)
+    if size and built_for["fixed_input_size"] and size != built_for["input_size"][1:]:
+        if not hasattr(twin, "set_input_size"):
+            raise ValueError(
+                f"expected img_size={built_for['input_size'][1:]}, the fixed size of this "
+                f"{type(twin).__name__}, got {size}; give img_size to timm.create_model instead"
+            )
+        twin.set_input_size(img_size=size)
+    return twin
+
+
+def _check_usable(model: nn.Module) -> None:
+    if not hasattr(model, "forward_intermediates"):
+        raise TypeError(
+            f"expected a name, or a whole model of timm or transformers, got "
+            f" {type(model).__name__}, which has "
+            "no forward_intermediates. Build it without features_only or, for any other trunk, "
+            "use Classifier(trunk, create_head(...))"
+        )
+    if getattr(getattr(model, "patch_drop", None), "prob", 0):
+        raise ValueError(
+            "expected patch_drop_rate=0, since dropped patches leave holes in the feature map"
+        )
+
+
+def preprocessing(model: Any) -> dict[str, Any]:
+    """The model's own `input_size`, `mean` and `std`."""
+    size = get_model_input_config(model)["input_size"]
+    return resolve_model_data_config(model) | {"input_size": size}
+
+
+def has_fixed_size(model: Any) -> bool:
+    return get_model_input_config(model)["fixed_input_size"]
+
+
+def stride(model: Any) -> int:
+    return model.feature_info[-1]["reduction"]
+
+
+def survey(model: Any, image: Tensor) -> tuple[list[object], bool]:
+    """The shape of every intermediate, and whether the model's final features are a map too."""
+    final, stages = model.forward_intermediates(image)
+    final_is_map = _covers_grid(final, stages[-1])
+    if final_is_map and not image.is_meta and is_shuffled(model, final, stages):
+        raise ValueError(
+            f"expected final tokens in image order, but this {type(model).__name__} "
+            "shuffles them; for a Hiera, keep timm's q_pool"
+        )
+    return [stage.shape for stage in stages], final_is_map
+
+
+def maps(model: Any, images: Tensor, indices: Sequence[int], final_is_map: bool) -> list[Tensor]:
+    """These stages, with the final features in place of the last, which may stop short."""
+    final, stages = model.forward_intermediates(images, indices=indices, norm=not final_is_map)
+    if not final_is_map:  # the last stage stands in for them, with the final norm
+        return stages
+    return [*stages[:-1], to_nchw(model, final, stages[-1].shape[2:])]
+
+
+def embedding(model: Any, images: Tensor) -> Tensor:
+    return model.forward_head(model.forward_features(images), pre_logits=True)
+
+
+def drop_pooling(model: Any) -> None:
+    """`maps` never runs it, so `drop_unused` finds it."""
+
+
+def group_matcher(model: Any, coarse: bool) -> Any:
+    return model.group_matcher(coarse=coarse)
+
+
+def no_weight_decay(model: Any) -> set[str]:
+    return set()  # The model lists them itself.
+
+
+def set_grad_checkpointing(model: Any, enable: bool) -> None:
+    model.set_grad_checkpointing(enable)
+
+
+def describe(model: Any) -> tuple[str, dict[str, Any]]:
+    """The name in timm's own registry, also for a model from the Hub, and its options."""
+    source = getattr(model, "pretrained_cfg", {})
+    if "architecture" not in source:
+        raise ValueError("it was not built by timm.create_model")
+    tagged = f"{source['architecture']}.{source.get('tag')}"
+    # `get_model_args` leaves out the drop rates, and adds the lost classifier's size and pooling.
+    given = getattr(model, "_model_args", {})
+    options = given | get_model_args(model)
+    options.pop("num_classes", None)
+    if "global_pool" not in given:
+        options.pop("global_pool", None)
+    return tagged if tagged in timm.list_pretrained() else source["architecture"], options
+
+
+def rebuild(name: str, options: dict[str, Any], preprocessing: dict[str, Any]) -> nn.Module:
+    """The model of an untrusted description, which can name no file and no download."""
+    if any(mark in name for mark in ":/\\") or not timm.is_model(name):
+        raise ValueError(f"expected an architecture of timm {timm.__version__}, got {name!r}")
+    refused = [
+        key
+        for key in options
+        if key.startswith(_LOADER_PREFIXES) and key not in _ARCHITECTURE_OPTIONS
+    ]
+    if refused:
+        raise ValueError(f"expected only options of the architecture, got {', '.join(refused)}")
+    overlay = {"mean": tuple(preprocessing["mean"]), "std": tuple(preprocessing["std"])}
+    model = timm.create_model(name, num_classes=0, pretrained_cfg_overlay=overlay, **options)
+    built_for, size = get_model_input_config(model)["input_size"], preprocessing["input_size"]
+    if has_fixed_size(model) and list(built_for[1:]) != list(size[1:]):
+        raise ValueError(f"expected the model's own input_size, {list(built_for)}, got {size}")
+    return model
+
+
+def _covers_grid(final: Any, last_stage: Tensor) -> bool:
+    """False for PiT, which ends in a class token, and for CrossViT's list of branches."""
+    if not isinstance(final, Tensor):
+        return False
+    return final.ndim == 4 or (final.ndim == 3 and final.shape[1] >= last_stage[0, 0].numel())

@@ -1,0 +1,77 @@
+"""A model from the names of its backbone and its head."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from mlcls._checks import check_sizes
+from mlcls.backbone import Backbone, insert_fused_attention
+from mlcls.heads._registry import create_head, registration
+from mlcls.model._classifier import Classifier
+from mlcls.model._transfer import reshaped_backbone
+
+
+def create_model(
+    backbone: str | nn.Module,
+    head: str = "avg_pool",
+    *,
+    num_classes: int,
+    pretrained: bool = False,
+    img_size: int | tuple[int, int] | None = None,
+    backbone_kwargs: dict[str, Any] | None = None,
+    fused_attention: bool = False,
+    class_names: Iterable[str] | None = None,
+    single_label: bool = False,
+    **head_kwargs: Any,
+) -> Classifier:
+    """Put a head on a backbone of timm or transformers.
+
+    Args:
+        backbone: A timm name, `"transformers:owner/name"`, a model of either library, or a
+            `Backbone`. A model is copied, and the result takes its device and precision.
+        head: One of `list_heads()`.
+        num_classes: The number of logits, K.
+        pretrained: Load the pretrained weights for the name.
+        img_size: The side, or height and width, of the images. `transform` and `predict` use it,
+            and timm's ViTs and Swins need it for any size but their own.
+        backbone_kwargs: Options for `timm.create_model`, such as `in_chans`, or for transformers.
+        fused_attention: Add `FusedAttention` after every residual block.
+        class_names: One name for each class. They are saved with the model.
+        single_label: Each image has exactly one class, so `predict` uses a softmax.
+        **head_kwargs: Options of the head.
+
+    Returns:
+        A model in training mode, from `(B, C, H, W)` images to the head's output.
+
+    Examples:
+        >>> import torch
+        >>> from mlcls import create_model
+        >>> model = create_model("resnet18", "max_pool", num_classes=20)
+        >>> model(torch.rand(2, 3, 64, 64)).logits.shape
+        torch.Size([2, 20])
+    """
+    kind, backbone_kwargs = registration(head), backbone_kwargs or {}
+    kind.check_options(head_kwargs)
+    check_sizes(num_classes=num_classes)
+    reads = kind.backbone_options(head_kwargs)
+    if backbone_kwargs.get("global_pool") and not reads["embedding"]:
+        warnings.warn(
+            f"{head} reads the feature map and pools it itself, whatever global_pool says; "
+            'head="linear" reads what the backbone pools',
+            stacklevel=2,
+        )
+    if isinstance(backbone, Backbone):
+        trunk = reshaped_backbone(
+            backbone, img_size, pretrained=pretrained, **reads, **backbone_kwargs
+        )
+    else:
+        trunk = Backbone(
+            backbone, pretrained=pretrained, img_size=img_size, **reads, **backbone_kwargs
+        )
+    if fused_attention:
+        insert_fused_attention(trunk)
+    built_head = create_head(head, trunk.channels, num_classes, **head_kwargs)
+    built_head.to(next(trunk.parameters()))
+    return Classifier(trunk, built_head, class_names=class_names, single_label=single_label).train()

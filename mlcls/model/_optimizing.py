@@ -1,0 +1,88 @@
+"""Which learning rate and weight decay each parameter of a `Classifier` gets."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from mlcls.backbone._backbone import inner_backbone
+from mlcls.backbone._depth import depths
+from mlcls.backbone._insertion import inserted_attention
+from mlcls.model._wrappers import uncompiled
+
+
+def param_groups(
+    model: Any, lr: float, backbone_lr: float | None, weight_decay: float, layer_decay: float | None
+) -> list[dict[str, Any]]:
+    if backbone_lr is None:
+        backbone_lr = lr / 10 if layer_decay is None else lr
+    if not all(value >= 0 for value in (lr, backbone_lr, weight_decay)):
+        raise ValueError(
+            f"expected no negative rate, got {lr=}, {backbone_lr=} and {weight_decay=}"
+        )
+    if layer_decay is None:
+        parts = dict.fromkeys(_pretrained(model.backbone), ("backbone", backbone_lr))
+    elif 0 < layer_decay <= 1:
+        depth_of, end = layers(model.backbone, coarse=False)
+        parts = {
+            parameter: (f"backbone_{depth}", backbone_lr * layer_decay ** (end - depth))
+            for parameter, depth in sorted(depth_of.items(), key=lambda item: item[1])
+        }
+    else:
+        raise ValueError(f"expected layer_decay in (0, 1], such as 0.75, got {layer_decay}")
+
+    groups: dict[str, dict[str, Any]] = {
+        part + suffix: {"name": part + suffix, "params": [], "lr": rate, "weight_decay": decay}
+        for part, rate in [*parts.values(), ("head", lr)]
+        for suffix, decay in (("", weight_decay), ("_no_decay", 0.0))
+    }
+    undecayed = undecayed_parameters(model.modules())
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            part = parts[parameter][0] if parameter in parts else "head"
+            groups[part + "_no_decay" * (parameter in undecayed)]["params"].append(parameter)
+    return [group for group in groups.values() if group["params"]]
+
+
+def layers(trunk: nn.Module, coarse: bool) -> tuple[dict[nn.Parameter, int], int]:
+    """The depth of each pretrained parameter, and the depth of the head."""
+    trunk = uncompiled(trunk)
+    if (backbone := inner_backbone(trunk)) is not None:
+        depth_of, end = backbone._depths(coarse)
+    elif (matcher := getattr(trunk, "group_matcher", None)) is not None:
+        depth_of, end = depths(trunk, matcher(coarse=coarse))
+    else:
+        children = [weights for child in trunk.children() if (weights := list(child.parameters()))]
+        depth_of = {weight: depth for depth, weights in enumerate(children) for weight in weights}
+        end = len(children)
+    return {parameter: depth_of.get(parameter, end) for parameter in _pretrained(trunk)}, end
+
+
+def undecayed_parameters(modules: Iterable[nn.Module]) -> set[nn.Parameter]:
+    undecayed: set[nn.Parameter] = set()
+    for module in modules:
+        is_norm = isinstance(module, nn.LayerNorm | nn.RMSNorm)  # whose weights may have more axes
+        undecayed.update(
+            parameter
+            for name, parameter in module.named_parameters(recurse=False)
+            if is_norm or parameter.ndim <= 1 or name == "bias"
+        )
+        # timm lists parameters, whole modules and wildcard patterns.
+        patterns: Iterable[str] = getattr(module, "no_weight_decay", tuple)()
+        if patterns:
+            undecayed.update(
+                parameter
+                for name, parameter in module.named_parameters()
+                if any(fnmatchcase(name, p) or name.startswith(f"{p}.") for p in patterns)
+            )
+    return undecayed
+
+
+def _pretrained(trunk: nn.Module) -> list[nn.Parameter]:
+    """The trunk's parameters, less those that start afresh: inserted attention, peft's adapters."""
+    added: list[Any] = inserted_attention(trunk)
+    for module in trunk.modules():
+        added += [getattr(module, name) for name in getattr(module, "adapter_layer_names", ())]
+    fresh = {parameter for module in added for parameter in module.parameters()}
+    return [parameter for parameter in trunk.parameters() if parameter not in fresh]

@@ -1,0 +1,50 @@
+"""A module's tensors under the names that a save gives them, and filling a module from those."""
+
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mlcls.backbone._depth import plain_name
+
+
+def saved_state(module: nn.Module) -> dict[str, Tensor]:
+    return {plain_name(key): value for key, value in module.state_dict().items()}
+
+
+def of_part(tensors: dict[str, Tensor], part: str) -> dict[str, Tensor]:
+    prefix = f"{part}."
+    return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
+
+
+def check_fits(name: str, module: nn.Module, saved: dict[str, Tensor], source: str) -> None:
+    """Require the same tensors in the same shapes, but for a count that frozen norms lack."""
+    shapes = [
+        {key: tuple(t.shape) for key, t in state.items() if "num_batches_tracked" not in key}
+        for state in (saved_state(module), saved)
+    ]
+    check_same(name, shapes[0], shapes[1], source)
+
+
+def fill(module: nn.Module, saved: dict[str, Tensor]) -> None:
+    state = module.state_dict()
+    module.load_state_dict({key: saved.get(plain_name(key), own) for key, own in state.items()})
+    torch.clear_autocast_cache()  # which may hold casts of the weights that were just replaced
+
+
+def restore(name: str, module: nn.Module, saved: dict[str, Tensor]) -> None:
+    """Fill a module that was just built, in the precision of the saved parameters."""
+    check_fits(name, module, saved, "by the config")
+    if dtypes := [saved[key].dtype for key, _ in module.named_parameters()]:
+        module.to(reduce(torch.promote_types, dtypes))
+    fill(module, saved)
+
+
+def check_same(path: str, first: Any, second: Any, source: str) -> None:
+    """Name the first place at which two nested dictionaries differ."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        for key in first | second:
+            check_same(f"{path}.{key}", first.get(key, "absent"), second.get(key, "absent"), source)
+    elif first != second:
+        raise ValueError(f"{path} is {first} {source} but {second} in the weights")

@@ -1,0 +1,52 @@
+"""A `Classifier` in the forms that other tools expect."""
+
+from inspect import signature
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def uncompiled(module: nn.Module) -> Any:
+    return getattr(module, "_orig_mod", module)
+
+
+class LogitsOnly(nn.Module):
+    """Images to a plain tensor. A head that takes `with_maps` is spared its maps."""
+
+    spares_maps = False
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.training = model.training
+        # A subclass may have a forward of its own, which passes nothing on.
+        self.spares_maps = _takes(model, "head_options") and _takes(model.head, "with_maps")
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.model(images, with_maps=False) if self.spares_maps else self.model(images)
+        return output if isinstance(output, Tensor) else output[0]
+
+
+class WithLoss(LogitsOnly):
+    """The interface of Hugging Face's `Trainer`."""
+
+    def __init__(self, model: Any, criterion: Any) -> None:
+        super().__init__(model)
+        if isinstance(criterion, type) or not callable(criterion):
+            raise TypeError(f"expected a loss, such as mlcls.losses.BCELoss(), got {criterion!r}")
+        self.criterion = criterion
+
+    def forward(  # type: ignore[override]
+        self, pixel_values: Tensor, labels: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        logits = super().forward(pixel_values)
+        if labels is None:
+            return {"logits": logits}
+        return {"loss": self.criterion(logits, labels), "logits": logits}
+
+    def gradient_checkpointing_enable(self, *_: Any, **__: Any) -> None:
+        self.model.set_grad_checkpointing()
+
+
+def _takes(module: nn.Module, argument: str) -> bool:
+    return argument in signature(type(uncompiled(module)).forward).parameters
