@@ -231,6 +231,7 @@ def _published_preprocessing(config: Any, name: str, source: dict[str, Any]) -> 
         mean, std = (0.0,), (1.0,)
     else:
         mean, std = stated.get("image_mean") or mean, stated.get("image_std") or std
+    mean, std = ((values,) if isinstance(values, int | float) else values for values in (mean, std))
     size = stated.get("crop_size") or stated.get("size") or getattr(config, "image_size", 224)
     if isinstance(size, dict):
         size = size.get("shortest_edge") or (size["height"], size["width"])

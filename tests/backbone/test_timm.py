@@ -269,3 +269,9 @@ def test_refuses_what_it_cannot_wrap():
             Backbone(trunk)
     with pytest.raises(ValueError, match=r"\(B, 3, H, W\), got \(2, 64, 64, 3\)"):
         Backbone("test_resnet")(torch.zeros(2, 64, 64, 3))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_stride_is_the_side_of_a_cell(name):
+    options, _, (_, _, columns) = FAMILIES[name]
+    assert Backbone(name, **options | {"img_size": SIZE}).stride == SIZE[1] / columns
