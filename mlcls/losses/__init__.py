@@ -6,6 +6,7 @@ from mlcls.losses.consistency import AttentionConsistencyLoss
 from mlcls.losses.focusing import AsymmetricLoss, FocalLoss, HillLoss
 from mlcls.losses.label_correlation import LabelCorrelationLoss
 from mlcls.losses.ranking import TwoWayLoss, ZLPRLoss
+from mlcls.losses.rejection import LargeLossRejection
 
 __all__ = [
     "AsymmetricLoss",
@@ -15,6 +16,7 @@ __all__ = [
     "FocalLoss",
     "HillLoss",
     "LabelCorrelationLoss",
+    "LargeLossRejection",
     "TwoWayLoss",
     "WeightedBCELoss",
     "ZLPRLoss",

@@ -1,4 +1,4 @@
-"""Views of a batch: transforms of images and their maps, and crops guided by attention."""
+"""Views of a batch: transforms of images and their maps, crops guided by attention, and mixing."""
 
 from mlcls.transforms.affine import RandomAffine
 from mlcls.transforms.attention import attention_crop, attention_erase, mean_attention_crop
@@ -11,6 +11,7 @@ from mlcls.transforms.geometric import (
     Translate,
     VerticalFlip,
 )
+from mlcls.transforms.mixing import mixup, splice_mix
 
 __all__ = [
     "Compose",
@@ -25,4 +26,6 @@ __all__ = [
     "attention_crop",
     "attention_erase",
     "mean_attention_crop",
+    "mixup",
+    "splice_mix",
 ]

@@ -20,12 +20,15 @@ def as_range(value: float | tuple[float, float]) -> tuple[float, ...]:
     return tuple(value) if isinstance(value, (tuple, list)) else (value, value)
 
 
-def uniform(low: float, high: float, batch: Tensor, generator: torch.Generator | None) -> Tensor:
-    """One float32 draw per image, on the batch's device wherever the generator lives."""
+def uniform(
+    low: float, high: float, batch: Tensor, generator: torch.Generator | None, *more: int
+) -> Tensor:
+    """One float32 draw per image, or `more`, on the batch's device wherever the generator lives."""
+    shape = batch.shape[0], *more
     if low == high:
-        return batch.new_full(batch.shape[:1], low, dtype=torch.float32)
+        return batch.new_full(shape, low, dtype=torch.float32)
     device = batch.device if generator is None else generator.device
-    draws = torch.empty(batch.shape[0], dtype=torch.float32, device=device)
+    draws = torch.empty(shape, dtype=torch.float32, device=device)
     draws.uniform_(low, high, generator=generator)
     # A copy towards the host must be waited for; one towards an accelerator need not be.
     return draws.to(batch.device, non_blocking=device.type == "cpu")
