@@ -84,7 +84,7 @@ def test_weights_left_on_the_cpu_make_no_step_wait(criterion):
     assert loss.is_cuda
 
 
-@pytest.mark.parametrize("changes", [{}, {"num_classes": 2}, {"prior": 0.2}], ids=str)
+@pytest.mark.parametrize("changes", [{}, {"num_classes": 2}, {"dropout": 0.2}], ids=str)
 def test_loading_draws_nothing_on_a_default_gpu(changes, tmp_path):
     mlcls.create_model("test_resnet", num_classes=3).save_pretrained(tmp_path)
     states = []
