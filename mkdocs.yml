@@ -34,12 +34,14 @@ nav:
   - Guide:
       - choosing.md
       - backbones.md
+      - fine-tuning.md
       - labels.md
       - metrics.md
       - thresholds.md
       - cam.md
       - transforms.md
       - figures.md
+      - predicting.md
       - saving.md
       - guarantees.md
       - examples.md

@@ -10,6 +10,7 @@ import math
 import sys
 import warnings
 from collections.abc import Callable
+from operator import attrgetter
 from tempfile import TemporaryDirectory
 
 import timm
@@ -97,9 +98,21 @@ def train_step(original: nn.Module, model: Classifier) -> str:
 
 
 def save(model: Classifier) -> str:
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("error", "the .* cannot be rebuilt")
         model.save_pretrained(folder)  # which rebuilds the model and compares its outputs
     return "yes"
+
+
+def probe(original: nn.Module, size: tuple[int, int]) -> str:
+    """The width of the embedding, once it has trained with its last stage alone."""
+    model = create_model(original, "linear", num_classes=3, img_size=size)
+    images = torch.randn(2, *model.backbone.input_size)
+    require_gradients(model, [model(images).logits])
+    trains = [p.requires_grad for p in model.backbone.freeze(trainable=1).parameters()]
+    if all(trains) or not any(trains):
+        raise RuntimeError("freeze(trainable=1) does not divide it")
+    return str(model.backbone.channels)
 
 
 def grey_stages(name: str, size: tuple[int, int]) -> str:
@@ -113,20 +126,21 @@ def grey_stages(name: str, size: tuple[int, int]) -> str:
 
 def attempt(check: Callable[..., str], *args: object) -> str:
     try:
-        return check(*args)
+        return str(check(*args))
     except Exception as error:
         verdict = "refused" if isinstance(error, ValueError) else "FAILED"
         return f"{verdict}: {error}".splitlines()[0]
 
 
 def sweep(name: str) -> list[str]:
-    """The image size, and the outcomes of training, saving and three grey stages."""
+    """The image size, and the outcomes of every check."""
     try:
         original, model = build(name)
     except ValueError as error:
-        return ["", f"refused: {str(error).splitlines()[0]}", "", ""]
+        return ["", f"refused: {str(error).splitlines()[0]}", "", "", "", ""]
     size = model.backbone.input_size[1:]
     row = ["×".join(map(str, size)), attempt(train_step, original, model), attempt(save, model)]
+    row += [attempt(attrgetter("backbone.stride"), model), attempt(probe, original, size)]
     del original, model
     return [*row, attempt(grey_stages, name, size)]
 
@@ -137,8 +151,10 @@ def main() -> None:
     modules = parser.parse_args().modules or timm.list_modules()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    print("| Module | Model | Image | Final map | Saves | Three stages, grey |")
-    print("| --- " * 6 + "|")
+    print(
+        "| Module | Model | Image | Final map | Saves | Stride | Embedding | Three stages, grey |"
+    )
+    print("| --- " * 8 + "|")
     trained, failed = 0, False
     for module in modules:
         torch.manual_seed(0)

@@ -17,6 +17,7 @@ from benchmarks.measure import (
     table_head,
     table_row,
 )
+from mlcls.heads._registry import registration
 
 BATCH, SIZE, CLASSES = 8, 448, 80
 
@@ -50,9 +51,9 @@ def main() -> None:
             stages = backbone(images)
         works, costs = [forward_backward(lambda b=backbone, x=images: b(x)[-1], backbone)], []
         for name in mlcls.list_heads():
-            inputs = stages if name == "mladg" else stages[-1:]
-            widths = backbone.channels if name == "mladg" else backbone.channels[-1]
-            head = mlcls.create_head(name, widths, CLASSES).to(device)
+            inputs = stages[-registration(name).backbone_options({})["num_stages"] :]
+            widths = [stage.shape[1] for stage in inputs]
+            head = mlcls.create_head(name, widths if widths[1:] else widths[0], CLASSES).to(device)
             works.append(head_step(head, inputs))
             parameters = sum(parameter.numel() for parameter in head.parameters())
             costs.append(

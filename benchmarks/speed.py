@@ -48,6 +48,20 @@ def add_gcn(args: argparse.Namespace) -> Iterator[Race]:
         yield Race(work, "the literal equations", ours, theirs, tolerance=1e-2)
 
 
+def logits_only(args: argparse.Namespace) -> Iterator[Race]:
+    features = torch.randn(4, 2048, 14, 14).relu()
+    for name, pool in (("avg_pool", torch.mean), ("max_pool", torch.amax)):
+        head, linear = mlcls.create_head(name, 2048, 9605), torch.nn.Linear(2048, 9605)
+        linear.load_state_dict({"weight": head.class_maps.weight, "bias": head.bias})
+        model = mlcls.Classifier(torch.nn.Identity(), head).logits_only()
+        ours = forward_backward(partial(model, features), features, model)
+        theirs = forward_backward(
+            lambda linear=linear, pool=pool: linear(pool(features, (2, 3))), features, linear
+        )
+        work = f"`{name}`, `logits_only()`, 4×2048×14×14, K = 9,605"
+        yield Race(work, "pooling and `nn.Linear`", ours, theirs)
+
+
 def mean_ap(args: argparse.Namespace) -> Iterator[Race]:
     from sklearn.metrics import average_precision_score
     from torchmetrics.functional.classification import multilabel_average_precision
@@ -158,7 +172,16 @@ def crop_and_erase(args: argparse.Namespace) -> Iterator[Race]:
     yield Race("Crop and erase, 16×3×448×448", "a per-image loop", ours, theirs, tolerance=1e-2)
 
 
-GROUPS = [add_gcn, mean_ap, cam, fused_attention, graph_attention, asymmetric_loss, crop_and_erase]
+GROUPS = [
+    add_gcn,
+    logits_only,
+    mean_ap,
+    cam,
+    fused_attention,
+    graph_attention,
+    asymmetric_loss,
+    crop_and_erase,
+]
 
 
 def check_same(race: Race) -> None:

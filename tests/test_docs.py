@@ -1,6 +1,5 @@
 """The code in the README and the manual runs. Each page is one program."""
 
-import importlib.util
 import re
 import textwrap
 from pathlib import Path
@@ -8,9 +7,10 @@ from pathlib import Path
 import pytest
 import timm
 
+from mlcls.heads import _registry
+
 ROOT = Path(__file__).parents[1]
-# A block under `<!-- needs: package -->` runs only where that package is installed.
-BLOCK = re.compile(r"(?:<!-- needs: (\w+) -->\n+)?^( *)```python\n(.*?)^\2```", re.S | re.M)
+BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.S | re.M)
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -26,12 +26,12 @@ def test_page_runs(page, tmp_path, monkeypatch):
         return create_model(*arguments, **options)
 
     monkeypatch.setattr(timm, "create_model", without_download)
+    monkeypatch.setattr(_registry, "_HEADS", dict(_registry._HEADS))
     monkeypatch.chdir(tmp_path)
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
     blocks = list(BLOCK.finditer(text))
     assert len(blocks) == text.count("```python")
     for block in blocks:
-        if block[1] is None or importlib.util.find_spec(block[1]):
-            # The blank lines make a traceback name the line of the page.
-            code = "\n" * text.count("\n", 0, block.start(3)) + textwrap.dedent(block[3])
-            exec(compile(code, page, "exec"), namespace)
+        # The blank lines make a traceback name the line of the page.
+        code = "\n" * text.count("\n", 0, block.start(2)) + textwrap.dedent(block[2])
+        exec(compile(code, page, "exec"), namespace)

@@ -116,7 +116,7 @@ def check_preprocessing(preprocessing: Json, max_side: int) -> None:
                 f"expected {name} to hold a finite{', positive' * (lowest == 0)} number for each "
                 f"of {size[0]} channels, got {values}"
             )
-    if not 0.1 <= preprocessing["crop_pct"] <= 10:
+    if preprocessing["crop_pct"] is not None and not 0.1 <= preprocessing["crop_pct"] <= 10:
         raise ValueError(f"expected crop_pct from 0.1 to 10, got {preprocessing['crop_pct']}")
     check_choice(
         "crop_mode", preprocessing["crop_mode"] or "center", ("squash", "center", "border")
