@@ -1,7 +1,7 @@
 """Class maps, fused over scales and flips."""
 
-import math
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_shape
 from mlcls._precision import at_least_float32
+from mlcls.backbone._backbone import inner_backbone
 from mlcls.backbone._probing import evaluating
 from mlcls.cam._cam import CAM, _indices
-from mlcls.metrics._regions import is_flat
+from mlcls.localize._maps import resized, to_unit_range
 
 Classes = Sequence[int] | Tensor | None
 MAX_SCALE = 8
@@ -67,22 +68,17 @@ def class_maps(
         classes = torch.zeros(0, dtype=torch.int64)
     size = images.shape[2:]
     fused: Any = 0
-    with evaluating(model):
-        stride = _stride(model, images) if set(scales) != {1} else 1
+    backbone = inner_backbone(model)
+    # The views' sizes say nothing about the size at which the model should predict.
+    with evaluating(model), backbone._sizes_seen.unchanged() if backbone else nullcontext():
+        stride = backbone.stride if backbone else _measured_stride(model, images, scales)
         for scale in scales:
             view = images if scale == 1 else _rescaled(images, scale, stride)
             for mirrored in (False, True) if flip else (False,):
                 maps = _maps_of_view(model, view.flip(-1) if mirrored else view, classes, scale)
                 maps = at_least_float32(maps.flip(-1) if mirrored else maps)
                 fused += resized(maps, size).relu()
-    return _to_unit_range(fused)
-
-
-def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
-    """Bilinear resizing, which also takes maps for no class."""
-    if maps.numel() == 0:
-        return maps.new_zeros(*maps.shape[:2], *size)
-    return F.interpolate(maps, tuple(size), mode="bilinear")
+    return to_unit_range(fused)
 
 
 def _checked_scales(scales: Sequence[float]) -> list[float]:
@@ -95,11 +91,10 @@ def _checked_scales(scales: Sequence[float]) -> list[float]:
     return given
 
 
-def _stride(model: nn.Module, images: Tensor) -> int:
-    """The side of a cell in pixels: the backbone's own word, or what one image shows."""
-    declared = getattr(getattr(model, "backbone", None), "stride", None)
-    if isinstance(declared, int):
-        return declared
+def _measured_stride(model: nn.Module, images: Tensor, scales: list[float]) -> int:
+    """The side of a cell in pixels, as one image shows it, or 1 if there is none to round to."""
+    if set(scales) == {1}:
+        return 1
     rows, columns = _maps(model, images[:1], [0]).shape[2:]
     stride = images.shape[2] // rows
     return stride if (rows * stride, columns * stride) == images.shape[2:] else 1
@@ -143,8 +138,3 @@ def _maps(model: Any, images: Tensor, classes: Classes) -> Tensor:
         return maps
     chosen = _indices(classes, images, maps.shape[1]).expand(len(images), -1)
     return maps[torch.arange(len(images), device=maps.device)[:, None], chosen]
-
-
-def _to_unit_range(maps: Tensor) -> Tensor:
-    low, high = maps.amin((2, 3), keepdim=True), maps.amax((2, 3), keepdim=True)
-    return maps.sub_(low).div_((high - low).masked_fill(is_flat(low, high), math.inf))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mlcls._checks import check_shape, check_sizes
 from mlcls._precision import at_least_float32, autocast_off
-from mlcls.localize._fusion import resized
+from mlcls.localize._maps import extremes, resized, to_unit_range
 
 MAX_COLOURS = 4
 
@@ -33,6 +33,9 @@ def refine(
     over those 3×3 windows. Beyond the border, the border repeats. There is nothing to train, and
     the result is the same however the images are normalised.
 
+    Averaging lowers peaks, most of all those of small objects. So, unlike in the paper, each map is
+    then stretched back to the range that it had, and a threshold keeps its meaning.
+
     Args:
         maps: (B, K, h, w), such as those of `class_maps`. They are first resized to the images.
         images: (B, C, H, W), with any number of channels, as floats or bytes.
@@ -41,8 +44,7 @@ def refine(
             hundred pixels.
 
     Returns:
-        (B, K, H, W), on the maps' device and in at least float32. Each value is a weighted mean of
-        its map's values, so a map in [0, 1] stays there.
+        (B, K, H, W), on the maps' device and in at least float32.
 
     Examples:
         >>> import torch
@@ -65,14 +67,14 @@ def refine(
         maps = resized(at_least_float32(maps), images.shape[2:])
         if maps.numel() == 0:
             return maps
-        low, high = maps.amin((2, 3), keepdim=True), maps.amax((2, 3), keepdim=True)
+        low, high = extremes(maps)
         weights = _affinities(images.to(maps).contiguous(), dilations)
         for _ in range(iterations):
             mean = torch.zeros_like(maps)
             for weight, neighbour in zip(weights, _neighbours(maps, dilations), strict=True):
                 mean.addcmul_(weight, neighbour)
             maps = mean
-        return maps.clamp_(low, high)  # the weights sum to 1 only up to rounding
+        return low.lerp(high, to_unit_range(maps))
 
 
 def _checked_dilations(dilations: Sequence[int]) -> list[int]:

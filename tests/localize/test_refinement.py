@@ -30,7 +30,10 @@ def test_the_formula():
     maps, images = torch.rand(2, 2, 6, 9).double(), torch.rand(2, 3, 6, 9).double()
     refined = refine(maps, images, iterations=3, dilations=(1, 4, 30))
     for got, some, image in zip(refined, maps, images, strict=True):
-        np.testing.assert_allclose(got, pixel_by_pixel(some.numpy(), image.numpy(), 3, (1, 4, 30)))
+        averaged = pixel_by_pixel(some.numpy(), image.numpy(), 3, (1, 4, 30))
+        for one, before, after in zip(got, some.numpy(), averaged, strict=True):
+            ranges = [(values.min(), values.max()) for values in (after, before)]
+            np.testing.assert_allclose(one, np.interp(after, *ranges))
 
 
 def test_a_blob_takes_the_shape_of_its_object():
@@ -47,19 +50,21 @@ def test_a_blob_takes_the_shape_of_its_object():
     assert best_iou(refine(blob, image)) > 0.98
 
 
-@given(st.integers(1, 9), st.integers(1, 9), st.integers(1, 4), st.integers(0, 99))
-def test_it_averages_and_ignores_the_normalisation(height, width, channels, seed):
+@given(st.integers(4, 9), st.integers(4, 9), st.integers(1, 4), st.integers(0, 99))
+def test_it_keeps_the_range_and_ignores_the_normalisation(height, width, channels, seed):
     torch.manual_seed(seed)
-    maps = torch.rand(2, 3, height, width).softmax(1)
+    maps = torch.rand(2, 3, height, width)
     images = torch.randint(256, (2, channels, height, width), dtype=torch.uint8)
     refined = refine(maps, images, iterations=2)
-    torch.testing.assert_close(refined.sum(1), torch.ones(2, height, width))
+    for extreme in torch.amin, torch.amax:
+        assert torch.equal(extreme(refined, (2, 3)), extreme(maps, (2, 3)))
     normalised = (images / 255 - torch.rand(channels, 1, 1)) / (0.2 + torch.rand(channels, 1, 1))
     torch.testing.assert_close(refine(maps, normalised, iterations=2), refined, atol=1e-3, rtol=0)
 
 
 def test_flat_images_flat_maps_and_no_maps():
     assert refine(torch.rand(1, 1, 8, 8), torch.full((1, 3, 8, 8), 0.3)).isfinite().all()
+    assert refine(torch.ones(1, 1, 1, 1), torch.rand(1, 3, 1, 1)).item() == 1
     assert (refine(torch.ones(1, 1, 8, 8), torch.rand(1, 3, 8, 8)) == 1).all()
     assert refine(torch.ones(2, 0, 4, 4), torch.rand(2, 3, 8, 8)).shape == (2, 0, 8, 8)
 
