@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from mlcls._checks import check_shape, check_sizes, checked_class_names
 from mlcls.heads._registry import recipe_of
 from mlcls.metrics import Calibration
-from mlcls.model import _hub, _loading, _optimizing, _predicting, _saving, _transfer
+from mlcls.model import _hub, _loading, _locating, _optimizing, _predicting, _saving, _transfer
 from mlcls.model._photos import Photo
 from mlcls.model._wrappers import LogitsOnly, WithLoss, uncompiled
 
@@ -185,6 +185,47 @@ class Classifier(nn.Module):
             [[('cat', ...)]]
         """
         return _predicting.predict(self, photos, top_k, batch_size, progress)
+
+    def locate(
+        self,
+        photos: Iterable[Photo],
+        *,
+        threshold: float = 0.4,
+        scales: Sequence[float] = (1.0, 1.5),
+        flip: bool = True,
+        refine: bool = True,
+        top_k: int | None = None,
+        batch_size: int = 8,
+        progress: bool = True,
+    ) -> list[dict[str, Any]]:
+        """Boxes for the labels that `predict` names, in the pixels of each upright photo.
+
+        A label can have several boxes, or none if its map is nowhere positive. It needs SciPy.
+
+        Args:
+            photos: Paths or PIL images. They are read a batch at a time.
+            threshold: The share of its peak that a map exceeds inside a box. Higher is tighter.
+            scales: As in `mlcls.localize.class_maps`.
+            flip: As in `mlcls.localize.class_maps`.
+            refine: Snap the maps to the photo's edges, with `mlcls.localize.refine`.
+            top_k: As in `predict`.
+            batch_size: How many photos pass through the model at once.
+            progress: Show a progress bar.
+
+        Returns:
+            For each photo a dict, on the CPU and best box first: `"boxes"`, (n, 4) corners
+            `x1, y1, x2, y2`; `"labels"`, (n,) class indices; their `"names"`, a list; and
+            `"scores"`, (n,), the label's probability times the region's highest value.
+
+        Examples:
+            >>> from PIL import Image
+            >>> from mlcls import create_model
+            >>> model = create_model("test_resnet", num_classes=2, class_names=["cat", "dog"])
+            >>> list(model.locate([Image.new("RGB", (40, 30))], progress=False)[0])
+            ['boxes', 'labels', 'scores', 'names']
+        """
+        views = {"scales": scales, "flip": flip}
+        return _locating.locate(self, photos, threshold, views, refine, top_k, batch_size, progress)
 
     @torch.inference_mode(False)
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from operator import length_hint
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from PIL import Image
@@ -25,6 +25,7 @@ from mlcls.metrics._rows import check_scores
 from mlcls.model._config import describe_preprocessing
 from mlcls.model._photos import Photo, ReadPhoto
 
+T = TypeVar("T")
 # For each photo, its classes with their probabilities, the likeliest first.
 Decisions = list[list[tuple[int, float]]]
 
@@ -74,26 +75,26 @@ def predict(
     if top_k is not None:
         check_sizes(top_k=top_k)
     names = model._checked_names(model.class_names)
-    classify, labels = model.logits_only(), []
+    classify, weight, labels = model.logits_only(), next(model.parameters()), []
     with evaluating(model), torch.no_grad():
-        for images in image_batches(model, photos, batch_size, progress):
+        for batch in prepared_batches(model.transform(), photos, batch_size, progress):
+            images = torch.stack(batch).to(weight)
             for row in decide(model, classify(images), top_k):
                 labels.append([(names[k] if names else str(k), p) for k, p in row])
     return labels
 
 
-def image_batches(
-    model: Any, photos: Iterable[Photo], batch_size: int, progress: bool
-) -> Iterator[Tensor]:
-    """Prepared batches on the model's device. The next is read while the model runs."""
+def prepared_batches(
+    prepare: Callable[[Photo], T], photos: Iterable[Photo], batch_size: int, progress: bool
+) -> Iterator[list[T]]:
+    """The prepared photos, a batch at a time. The next is read while the model runs."""
     check_sizes(batch_size=batch_size)
     if isinstance(photos, str | os.PathLike | Image.Image):
         raise TypeError("expected a list of photos, got a single one or a folder; pass [photo]")
-    prepare, weight = model.transform(), next(model.parameters())
     bar = tqdm(total=length_hint(photos) or None, unit=" photos", disable=not progress)
     remaining = iter(photos)
 
-    def start_batch() -> Iterator[Tensor]:
+    def start_batch() -> Iterator[T]:
         # Taken here, since a generator may hold a connection, or close a file once it moves on.
         batch = islice(remaining, batch_size)
         return readers.map(prepare, [_detached(photo) for photo in batch])
@@ -102,7 +103,7 @@ def image_batches(
         reading = start_batch()
         while prepared := list(reading):
             reading = start_batch()
-            yield torch.stack(prepared).to(weight)
+            yield prepared
             bar.update(len(prepared))
 
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torchvision.transforms.functional import to_tensor
 
 from mlcls._checks import check_shape, checked_class_names
 from mlcls.metrics._boxes import checked_corners
+from mlcls.model._photos import Photo, ReadPhoto
 from mlcls.plot._canvas import PLAIN_TEXT
 from mlcls.plot._panels import (
+    MAX_PANELS,
     Statistic,
     caption,
     check_images,
@@ -33,7 +36,7 @@ _LONGEST_SIDE = 1024
 
 @torch.no_grad()
 def boxes(
-    photos: Any,
+    photos: Tensor | Sequence[Photo],
     detections: Sequence[Mapping[str, Any]],
     *,
     class_names: Sequence[str] | None = None,
@@ -105,10 +108,25 @@ class _Palette(dict[int, tuple[float, ...]]):
         return self[label]
 
 
-def _pictures(photos: Any, mean: Statistic, std: Statistic) -> list[tuple[Tensor, Sequence[int]]]:
+def _pictures(
+    photos: Tensor | Sequence[Photo], mean: Statistic, std: Statistic
+) -> list[tuple[Tensor, Sequence[int]]]:
     """Each photo's (3, h, w) pixels to draw, and its full height and width."""
-    check_images(photos)
-    return [(pixels, photos.shape[2:]) for pixels in to_photos(photos, mean, std).cpu()]
+    if isinstance(photos, Tensor):
+        check_images(photos)
+        return [(pixels, photos.shape[2:]) for pixels in to_photos(photos, mean, std).cpu()]
+    if isinstance(photos, str) or not isinstance(photos, Sized):
+        raise TypeError(f"expected a list of photos or a batch, got {type(photos).__name__}")
+    if not 0 < len(photos) <= MAX_PANELS:
+        raise ValueError(f"expected 1 to {MAX_PANELS} photos in one figure, got {len(photos)}")
+    return [_read(photo) for photo in photos]
+
+
+def _read(photo: Photo) -> tuple[Tensor, Sequence[int]]:
+    picture = ReadPhoto()(photo)
+    size = picture.size[::-1]
+    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    return to_tensor(picture), size
 
 
 def _draw_boxes(
