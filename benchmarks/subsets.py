@@ -11,7 +11,8 @@ Each source is an unpacked folder, and each is optional. Nothing is downloaded.
 The result follows the recipe of the subsets behind the manual's figures, but is no copy of them.
 CUB has the same photos in the same split. The random draws of VOC and the split of COCO were not
 recorded, so --seed makes new ones. COCO's labels come from the official annotations here, while
-those subsets used lists with 2.4% fewer positives. Pixels differ slightly with the resampling.
+those subsets used lists with 2.4% fewer positives. Its photos are the first by id, which was not
+quite their order: about four in five are the same. Pixels differ slightly with the resampling.
 """
 
 import argparse
