@@ -35,6 +35,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.heads
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.labels
 	$(BIN)/python benchmarks/readers.py
 
 accuracy: $(VENV)/.has-plot

@@ -35,7 +35,9 @@ nav:
       - choosing.md
       - backbones.md
       - fine-tuning.md
+      - tables.md
       - labels.md
+      - label-files.md
       - metrics.md
       - thresholds.md
       - cam.md
