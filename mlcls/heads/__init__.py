@@ -14,6 +14,7 @@ from mlcls.heads.csra import CSRAHead, CSRAOutput
 from mlcls.heads.ml_decoder import MLDecoderHead, MLDecoderOutput
 from mlcls.heads.query2label import Query2LabelHead, Query2LabelOutput
 from mlcls.heads.linear import LinearHead, LinearOutput
+from mlcls.heads.lse_pool import LSEPoolHead, LSEPoolOutput
 
 __all__ = [
     "ADDGCNHead",
@@ -25,6 +26,8 @@ __all__ = [
     "CSRAOutput",
     "InterventionalHead",
     "InterventionalOutput",
+    "LSEPoolHead",
+    "LSEPoolOutput",
     "LinearHead",
     "LinearOutput",
     "MLADGHead",

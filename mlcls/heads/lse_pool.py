@@ -1,0 +1,116 @@
+"""Log-sum-exp pooling of linear class maps."""
+
+import math
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mlcls._checks import check_features, check_sizes
+from mlcls._precision import at_least_float32
+from mlcls.heads._maps import drops, no_maps, weight_for_maps
+from mlcls.heads._registry import register_head
+from mlcls.layers._positions import score_positions
+from mlcls.layers.classifier import Prior, prior_bias, small_weight
+
+
+class LSEPoolOutput(NamedTuple):
+    """What `LSEPoolHead` returns.
+
+    Attributes:
+        logits: (B, K).
+        maps: (B, K, H, W), the scores S, without dropout. In eval mode, pooling them and adding
+            the bias gives the logits.
+    """
+
+    logits: Tensor
+    maps: Tensor
+
+
+@register_head("lse_pool")
+class LSEPoolHead(nn.Module):
+    """`lse_pool`: a soft maximum of linear class maps, for CNNs and transformers alike.
+
+    A transformer's patches are sharp, and are best read at their peak. A CNN's cells are noisy,
+    and are best read through their mean. Each class has weights for both, w and v:
+
+        u[n]   = x[n] / rms(x[n])
+        S[k,n] = w[k]·u[n] + v[k]·mean_m u[m]
+        z[k]   = log(mean_n exp(T·S[k,n])) / T + b[k]
+
+    Args:
+        in_channels: D, the width of the features.
+        num_classes: K.
+        temperature: T. Near 0 the pooling is the mean, and it nears the maximum as T grows.
+        context: `False` leaves v out, so that each score depends on its own position alone.
+        dropout: The share of feature channels dropped.
+        prior: The share of images with a label, as one number or one per class.
+        detach_weight: Keep the classifier out of the gradient of a loss on `maps`.
+
+    Shapes:
+        features (B, D, H, W) → `LSEPoolOutput`
+
+    Examples:
+        >>> import torch
+        >>> LSEPoolHead(64, 5)(torch.randn(2, 64, 7, 9)).maps.shape
+        torch.Size([2, 5, 7, 9])
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        num_classes: int,
+        *,
+        temperature: float = 1.0,
+        context: bool = True,
+        dropout: float = 0.1,
+        prior: Prior = 0.05,
+        detach_weight: bool = False,
+    ) -> None:
+        super().__init__()
+        check_sizes(in_channels=in_channels, num_classes=num_classes)
+        if not 0 < temperature < math.inf:
+            raise ValueError(
+                f"expected a positive, finite temperature, got {temperature!r}; for the plain "
+                "mean, use avg_pool"
+            )
+        self.in_channels = in_channels
+        self.num_classes = num_classes
+        self.temperature = temperature
+        self.detach_weight = detach_weight
+        self.dropout = nn.Dropout2d(dropout)
+        self.weight = small_weight(num_classes, in_channels)
+        self.context_weight = small_weight(num_classes, in_channels) if context else None
+        self.bias = prior_bias(prior, num_classes)
+
+    def forward(self, features: Tensor, *, with_maps: bool = True) -> LSEPoolOutput:
+        check_features(features, self.in_channels)
+        normalised = _unit_rms(features)
+        maps = self._score(self.dropout(normalised))
+        logits = _log_mean_exp(maps.flatten(2), self.temperature) + self.bias
+        if not with_maps:
+            maps = no_maps(features)
+        elif drops(self.dropout) or self.detach_weight:
+            maps = self._score(normalised, self.detach_weight)
+        return LSEPoolOutput(logits, maps)
+
+    def _score(self, features: Tensor, detach: bool = False) -> Tensor:
+        maps = score_positions(features, weight_for_maps(self.weight, detach))
+        if self.context_weight is None:
+            return maps
+        context = F.linear(features.mean(dim=(2, 3)), weight_for_maps(self.context_weight, detach))
+        return maps + context[:, :, None, None]
+
+
+def _unit_rms(features: Tensor) -> Tensor:
+    """Each position at a root mean square of 1, whatever the scale of the backbone."""
+    wide = at_least_float32(features)
+    return (wide * (wide.square().mean(dim=1, keepdim=True) + 1e-6).rsqrt()).to(features.dtype)
+
+
+def _log_mean_exp(scores: Tensor, temperature: float) -> Tensor:
+    """Over the last axis. Taking off the peak keeps exp from overflowing."""
+    wide = at_least_float32(scores)
+    peak = wide.detach().amax(dim=-1)
+    mean = (temperature * (wide - peak[..., None])).exp().mean(dim=-1)
+    return (peak + mean.log() / temperature).to(scores.dtype)
