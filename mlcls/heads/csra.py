@@ -33,14 +33,14 @@ class CSRAOutput(NamedTuple):
     maps: Tensor
 
 
-@register_head("csra")
+@register_head("csra", upgrade=lambda options: {"unit_weights": True} | options)
 class CSRAHead(nn.Module):
     """`csra`: each class's mean score, plus a share of its score where it is strongest.
 
     Zhu and Wu, "Residual Attention: A Simple but Effective Method for Multi-Label Recognition",
     ICCV 2021. The attention heads are summed, and each has its own w and temperature T:
 
-        S[k,n] = w[k]·x[n] / ‖w[k]‖
+        S[k,n] = w[k]·x[n]
         z[k]   = mean_n S[k,n] + λ Σ_n softmax_n(T·S[k,n])·S[k,n]
 
     Args:
@@ -49,6 +49,8 @@ class CSRAHead(nn.Module):
         num_heads: 1, 2, 4, 6 or 8, with the paper's temperatures, of which the last takes the
             maximum when there are several.
         residual_weight: λ. The paper has 0.1 on VOC and 0.5 on COCO.
+        unit_weights: Divide S by ‖w[k]‖, as the paper does. The logits then take the scale of the
+            features, which on a transformer is too large to train well.
         dropout: On the features.
         prior: The share of images with a label, as one number or one per class.
         detach_weight: Keep the classifier out of the gradient of a loss on `maps`.
@@ -62,7 +64,7 @@ class CSRAHead(nn.Module):
         torch.Size([2, 5])
     """
 
-    detach_weight = False  # for pickles of release 0.1
+    detach_weight, unit_weights = False, True  # for pickles of release 0.1
 
     def __init__(
         self,
@@ -71,6 +73,7 @@ class CSRAHead(nn.Module):
         *,
         num_heads: int = 4,
         residual_weight: float = 0.1,
+        unit_weights: bool = False,
         dropout: float = 0.0,
         prior: Prior = 0.05,
         detach_weight: bool = False,
@@ -84,6 +87,7 @@ class CSRAHead(nn.Module):
         self.detach_weight = detach_weight
         self.temperatures = _TEMPERATURES[num_heads]
         self.residual_weight = residual_weight
+        self.unit_weights = unit_weights
         self.dropout = nn.Dropout(dropout)
         self.weight = small_weight(num_heads * num_classes, in_channels)
         self.bias = prior_bias(prior, num_classes)
@@ -93,7 +97,7 @@ class CSRAHead(nn.Module):
         dropped = self.dropout(features)
         # One attention head at a time, so that no step copies all the weights.
         weights = self.weight.split(self.num_classes)
-        scores = [_score(dropped, weight) for weight in weights]
+        scores = [self._score(dropped, weight) for weight in weights]
         logits = self.bias + sum(
             score.mean(dim=(2, 3)) + self.residual_weight * _attend(score.flatten(2), temperature)
             for score, temperature in zip(scores, self.temperatures, strict=True)
@@ -101,14 +105,18 @@ class CSRAHead(nn.Module):
         if not with_maps:
             return CSRAOutput(logits, no_maps(features))
         if drops(self.dropout) or self.detach_weight:
-            scores = [_score(features, weight_for_maps(w, self.detach_weight)) for w in weights]
+            scores = [
+                self._score(features, weight_for_maps(w, self.detach_weight)) for w in weights
+            ]
         return CSRAOutput(logits, sum(scores[1:], scores[0]))
 
-
-def _score(features: Tensor, weight: Tensor) -> Tensor:
-    """S. Dividing the scores by ‖w‖ spares a normalised copy of the weights."""
-    norms = at_least_float32(weight).norm(dim=1).clamp_min(1e-12)
-    return score_positions(features, weight) / norms[:, None, None]
+    def _score(self, features: Tensor, weight: Tensor) -> Tensor:
+        scores = at_least_float32(score_positions(features, weight))
+        if not self.unit_weights:
+            return scores
+        # Dividing the scores by ‖w‖ spares a normalised copy of the weights.
+        norms = at_least_float32(weight).norm(dim=1).clamp_min(1e-12)
+        return scores / norms[:, None, None]
 
 
 def _attend(scores: Tensor, temperature: float) -> Tensor:

@@ -59,6 +59,7 @@ class MLADGHead(nn.Module):
         label_guided: `False` leaves h out, the second.
         dynamic_graph: `False` runs the graph attention on g alone and joins the image afterwards,
             so that all images share one graph, the third.
+        smooth: `False` leaves the 3×3 mean out, which suits the sharp patches of a transformer.
         dropout: The share of channels dropped from each stage and from v.
         prior: The share of images with a label, as one number or one per class.
         detach_weight: Keep the head's weights out of the gradient of a loss on `maps`.
@@ -73,7 +74,7 @@ class MLADGHead(nn.Module):
         torch.Size([2, 5, 7, 7])
     """
 
-    detach_weight = False  # for pickles of release 0.1
+    detach_weight, smooth = False, True  # for pickles of release 0.1
 
     def __init__(
         self,
@@ -89,6 +90,7 @@ class MLADGHead(nn.Module):
         multi_level: bool = True,
         label_guided: bool = True,
         dynamic_graph: bool = True,
+        smooth: bool = True,
         dropout: float = 0.3,
         prior: Prior = 0.05,
         detach_weight: bool = False,
@@ -100,6 +102,7 @@ class MLADGHead(nn.Module):
         self.detach_weight = detach_weight
         self.multi_level = multi_level
         self.dynamic_graph = dynamic_graph
+        self.smooth = smooth
         widths = list(in_channels) if isinstance(in_channels, Sequence) else [in_channels]
         widths = widths if multi_level else widths[-1:]
         self.levels = MultiLevelAttention(widths, width, dropout=dropout)
@@ -144,6 +147,8 @@ class MLADGHead(nn.Module):
         return MLADGOutput(logits, maps, adjacency)
 
     def _smooth(self, blend: Tensor) -> Tensor:
+        if not self.smooth:
+            return blend
         # The zeros count: a mean of fewer cells varies more, and draws the peaks to the border.
         # Padding inside the pooling gets wrong channels-last gradients from older CUDA kernels.
         return F.avg_pool2d(F.pad(blend, (1, 1, 1, 1)), 3, stride=1)

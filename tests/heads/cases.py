@@ -43,7 +43,8 @@ CASES = [
     *variants("mladg", {"detach_weight": True}),
     *variants("ml_gcn", {"given_labels": True}),
     *variants("interventional", *({"intervention": kind} for kind in ["shuffle", "reverse"])),
-    *variants("csra", {"num_heads": 1}),
+    *variants("csra", {"num_heads": 1}, {"unit_weights": True}),
+    *variants("lse_pool", {"context": False, "temperature": 0.1, "dropout": 0}),
     *variants("ml_decoder", {"given_labels": True}, {"num_queries": 2}),
 ]
 

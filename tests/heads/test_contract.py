@@ -97,8 +97,6 @@ def test_overfits_a_small_batch(case, device):
 
 @every_head
 def test_starts_at_the_prior(case):
-    if case.name == "csra":
-        pytest.xfail("its unit-norm weights cannot start small")
     prior = torch.tensor([0.01, 0.1, 0.3, 0.5, 0.9])
     head = mlcls.create_head(case.name, CHANNELS, CLASSES, prior=prior).eval()
     # The priors' logits lie 0.85 or more apart, and torch's default bias is near 0.

@@ -72,7 +72,9 @@ def test_ml_gcn():
     assert_close(head(features).logits, expected, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("without", [None, "multi_level", "label_guided", "dynamic_graph"])
+@pytest.mark.parametrize(
+    "without", [None, "multi_level", "label_guided", "dynamic_graph", "smooth"]
+)
 def test_mladg(without):
     """Its layers have loops of their own in tests/layers; this is how they are wired."""
     vectors, options = torch.randn(3, 6), {without: False} if without else {}
@@ -86,6 +88,8 @@ def test_mladg(without):
     for row, column in itertools.product(range(3), range(4)):
         around = blend[:, :, max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2]
         v[:, :, row, column] = (around.sum(dim=(2, 3)) / 9).relu()
+    if without == "smooth":
+        v = blend.relu()
     evidence, maps = head.class_attention(v)
     if without != "label_guided":
         evidence = evidence + head.label_attention(v, vectors.double())[0]

@@ -56,12 +56,13 @@ def test_cadm():
     "temperatures",
     [[1], [1, math.inf], [1, 2, 4, math.inf], [*range(1, 6), math.inf], [*range(1, 8), math.inf]],
 )
-def test_csra(temperatures):
-    head, out, x = run("csra", num_heads=len(temperatures), residual_weight=0.3)
+@pytest.mark.parametrize("unit", [False, True])
+def test_csra(temperatures, unit):
+    head, out, x = run("csra", num_heads=len(temperatures), residual_weight=0.3, unit_weights=unit)
     for image, k in IMAGES_AND_CLASSES:
         logit = head.bias[k]
         for w, temperature in zip(head.weight[k::3], temperatures, strict=True):
-            scores = x[image] @ w / w.norm()
+            scores = x[image] @ w / (w.norm() if unit else 1)
             attention = (min(temperature, 1e9) * scores).softmax(0)
             logit = logit + scores.mean() + 0.3 * attention @ scores
         assert_close(out.logits[image, k], logit)
@@ -70,6 +71,36 @@ def test_csra(temperatures):
 def test_csra_refuses_other_head_counts():
     with pytest.raises(ValueError, match="1, 2, 4, 6 or 8, got 3"):
         create_head("csra", 4, 3, num_heads=3)
+
+
+@pytest.mark.parametrize("context", [True, False])
+def test_lse_pool(context):
+    head, out, x = run("lse_pool", temperature=0.7, context=context)
+    for image, k in IMAGES_AND_CLASSES:
+        u = [cell / math.sqrt(cell @ cell / 4 + 1e-6) for cell in x[image]]
+        shared = head.context_weight[k] @ sum(u) / 6 if context else 0
+        scores = [head.weight[k] @ cell + shared for cell in u]
+        pooled = (sum((0.7 * score).exp() for score in scores) / 6).log() / 0.7
+        assert_close(out.maps[image, k].flatten(), torch.stack(scores))
+        assert_close(out.logits[image, k], pooled + head.bias[k])
+
+
+@pytest.mark.parametrize(("temperature", "pool"), [(1e-6, torch.mean), (1e6, torch.amax)])
+def test_lse_pool_spans_the_mean_and_the_maximum(temperature, pool):
+    head, out, _ = run("lse_pool", temperature=temperature)
+    assert_close(out.logits, pool(out.maps, (2, 3)) + head.bias, atol=1e-4, rtol=0)
+
+
+@given(scale=st.floats(1, 1e4))
+def test_lse_pool_ignores_the_scale_of_the_features(scale):
+    head, out, x = run("lse_pool")
+    assert_close(head(scale * x.mT.unflatten(2, (2, 3))), out, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("temperature", [0, -1, math.inf, math.nan])
+def test_lse_pool_refuses_other_temperatures(temperature):
+    with pytest.raises(ValueError, match="positive, finite temperature"):
+        create_head("lse_pool", 4, 3, temperature=temperature)
 
 
 def test_interventional():
@@ -89,7 +120,7 @@ def test_interventional():
 
 
 @given(
-    name=st.sampled_from(["avg_pool", "max_pool", "cadm", "csra", "add_gcn", "ml_gcn"]),
+    name=st.sampled_from(["avg_pool", "max_pool", "lse_pool", "cadm", "csra", "add_gcn", "ml_gcn"]),
     order=st.permutations(range(6)),
 )
 def test_logits_ignore_where_and_how_often_a_feature_occurs(name, order):
