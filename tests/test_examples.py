@@ -1,5 +1,6 @@
 """The examples run from their command lines, on a few generated photos."""
 
+import ast
 import importlib
 import json
 import re
@@ -15,8 +16,10 @@ import mlcls
 from benchmarks.trainer import coco, voc
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-TINY = ["--backbone", "test_resnet", "--no-pretrained", "--size", "64", "--workers", "0"]
-TINY += ["--epochs", "2", "--batch-size", "4"]
+SMALL = ["--backbone", "test_resnet", "--no-pretrained", "--size", "64", "--batch-size", "4"]
+TINY = [*SMALL, "--epochs", "2", "--workers", "0"]
+TAGGED = ["--photos", "train2014", "--table", "tags.csv", *SMALL]
+PAPERS = ["add_gcn", "attention_consistency", "cadm", "mladg"]
 COLOURS = {"cat": "red", "dog": "blue"}
 LOSSES = ["bce", "weighted_bce", "asymmetric", "focal", "hill", "zlpr", "two_way"]
 
@@ -44,6 +47,8 @@ def root(tmp_path_factory):
         place(voc / "Annotations" / f"{number}.xml").write_text(
             f"<annotation>{objects}</annotation>"
         )
+    rows = [f"{number}.jpg,{pet}" for number, pet in enumerate(pets)]
+    (root / "tags.csv").write_text("\n".join(["image,tags", *rows]))
     for split in ("trainval", "test"):
         place(voc / "ImageSets" / "Main" / f"{split}.txt").write_text(
             "\n".join(map(str, range(12)))
@@ -122,6 +127,49 @@ def test_fine_grained_learns_with_the_whole_recipe(run, tmp_path):
     assert Image.open(tmp_path / "views.png").width > 100
 
 
+def assert_tells_the_pets_apart(folder):
+    model = mlcls.Classifier.from_pretrained(folder)
+    mean, std = torch.tensor([model.backbone.mean, model.backbone.std])
+    red_and_blue = (torch.eye(3)[::2] - mean) / std
+    logits = model(red_and_blue[:, :, None, None].repeat(1, 1, 64, 64)).logits
+    assert model.class_names == ["cat", "dog"]
+    assert logits.argmax(dim=0).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("script", PAPERS)
+def test_a_papers_script_learns_and_saves(run, script, tmp_path):
+    printed = run(script, *TAGGED, "--save", tmp_path)
+    assert_learnt(printed)
+    assert "mAP" in printed
+    assert_tells_the_pets_apart(tmp_path)
+
+
+def test_the_interventional_script_learns_and_saves(run, tmp_path):
+    printed = run("interventional", "--photos", "pets/train", *SMALL, "--save", tmp_path)
+    assert "top-1 accuracy 100.0 on 2 photos" in printed
+    assert_tells_the_pets_apart(tmp_path)
+
+
+def test_the_mladg_script_reads_vectors_and_conceptnet(run, tmp_path):
+    (tmp_path / "glove.txt").write_text("dog 3 4\ncat 1 2\n")
+    edge = "/a/x\t/r/RelatedTo\t/c/en/cat\t/c/en/dog\t{}\n"
+    (tmp_path / "assertions.csv").write_text(edge)
+    files = ["--vectors", tmp_path / "glove.txt", "--conceptnet", tmp_path / "assertions.csv"]
+    run("mladg", *TAGGED, *files, "--epochs", 1, "--save", tmp_path)
+    labels = mlcls.Classifier.from_pretrained(tmp_path).head.label_gcn
+    assert labels.vectors.tolist() == [[1, 2], [3, 4]]
+    assert labels.adjacency[0, 1] > 0  # although no photo has both
+
+
+@pytest.mark.parametrize("script", [*PAPERS, "interventional", "ddp"])
+def test_a_script_can_be_copied_alone(script):
+    nodes = list(ast.walk(ast.parse((EXAMPLES / f"{script}.py").read_text(encoding="utf-8"))))
+    imported = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    imported += [name.name for node in nodes if isinstance(node, ast.Import) for name in node.names]
+    neighbours = {"benchmarks", "examples", *(file.stem for file in EXAMPLES.glob("*.py"))}
+    assert not neighbours & {name.split(".")[0] for name in imported}
+
+
 def test_demo_prints_metrics_and_draws(run, tmp_path):
     printed = run("demo", "--steps", 10, "--figure", tmp_path / "demo.png")
     assert "synthetic" in printed
@@ -132,15 +180,16 @@ def test_demo_prints_metrics_and_draws(run, tmp_path):
 @pytest.mark.parametrize(
     ("script", "words", "result"),
     [
-        ("voc", ["--root", ".", "--consistency", "both"], "flip inconsistency"),
-        ("fine_grained", ["--root", "pets"], "top-1 accuracy"),
+        ("voc", ["--root", ".", *TINY, "--consistency", "both"], "flip inconsistency"),
+        ("fine_grained", ["--root", "pets", *TINY], "top-1 accuracy"),
+        ("ddp", [*TAGGED, "--epochs", "2"], "epoch 2"),
     ],
 )
 def test_examples_run_under_torchrun(root, script, words, result, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("PYTHONPATH", str(EXAMPLES.parent))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    command = [*torchrun, "--local-addr=127.0.0.1", EXAMPLES / f"{script}.py", *TINY, *words]
+    command = [*torchrun, "--local-addr=127.0.0.1", EXAMPLES / f"{script}.py", *words]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count(result) == 1

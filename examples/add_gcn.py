@@ -1,0 +1,106 @@
+"""ADD-GCN (Ye et al., ECCV 2020) on your own photos.
+
+    python examples/add_gcn.py --photos photos --table tags.csv
+
+The table has the columns `image` and `tags`, as in `a.jpg,cat|dog`. A fifth of it is held out.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, Subset
+from torchvision.transforms import v2
+
+import mlcls
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+LEARNING_RATE = 3e-3
+
+
+class Photos(Dataset):
+    def __init__(
+        self, files: list[Path], targets: Tensor, backbone: mlcls.Backbone, *geometry: v2.Transform
+    ) -> None:
+        self.files, self.targets = files, targets
+        to_floats = v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True)
+        self.transform = v2.Compose(
+            [*geometry, *to_floats, v2.Normalize(backbone.mean, backbone.std)]
+        )
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        photo = ImageOps.exif_transpose(Image.open(self.files[index])).convert("RGB")
+        return self.transform(photo), self.targets[index]
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--photos", type=Path, required=True)
+    parser.add_argument("--table", type=Path, required=True)
+    parser.add_argument("--backbone", default="resnet18.a1_in1k")
+    parser.add_argument("--no-pretrained", dest="pretrained", action="store_false")
+    parser.add_argument("--size", type=int, default=224)
+    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--save", default="runs/add_gcn")
+    args = parser.parse_args(arguments)
+    torch.manual_seed(0)
+
+    ids, names, targets = mlcls.labels.read_table(
+        args.table, id="image", tags="tags", separator="|"
+    )
+    train_rows, test_rows = mlcls.labels.stratified_split(targets, [0.8, 0.2])
+    model = mlcls.create_model(
+        args.backbone,
+        "add_gcn",
+        num_classes=len(names),
+        class_names=names,
+        pretrained=args.pretrained,
+        img_size=args.size,
+    ).to(DEVICE)
+
+    files = [args.photos / name for name in ids]
+    augment = v2.RandomResizedCrop(args.size, scale=(0.5, 1)), v2.RandomHorizontalFlip()
+    train = Subset(Photos(files, targets, model.backbone, *augment), train_rows)
+    test = Subset(Photos(files, targets, model.backbone, v2.Resize([args.size] * 2)), test_rows)
+    loader = DataLoader(train, args.batch_size, shuffle=True, num_workers=4 * (DEVICE == "cuda"))
+
+    criterion = mlcls.losses.BCELoss()
+    groups = model.param_groups(LEARNING_RATE)
+    optimizer = torch.optim.AdamW(groups)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer,
+        [group["lr"] for group in groups],
+        args.epochs * len(loader),
+        cycle_momentum=False,
+    )
+    for epoch in range(args.epochs):
+        total = 0.0
+        for images, target in loader:
+            images, target = images.to(DEVICE), target.to(DEVICE)
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
+                # The logits are the mean of the class maps' peaks and of the graphs' verdict.
+                loss = criterion(model(images).logits, target)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+            total += loss.detach()
+        print(f"epoch {epoch + 1}: loss {total / len(loader):.3f}")
+
+    model.eval()
+    metrics = mlcls.metrics.MultiLabelMetrics(len(names))
+    with torch.no_grad():
+        for images, target in DataLoader(test, args.batch_size):
+            metrics.update(model(images.to(DEVICE)).logits, target.to(DEVICE))
+    print(metrics.compute())
+    model.save_pretrained(args.save)
+
+
+if __name__ == "__main__":
+    main()
