@@ -8,30 +8,37 @@ import argparse
 from pathlib import Path
 
 from benchmarks.accuracy import birds, frozen_heads, last_stage
+from benchmarks.trainer.learning_rates import DINOV2, RESNET
 
 STUDIES = {"frozen": frozen_heads, "last-stage": last_stage, "birds": birds}
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
-        description=__doc__, epilog="Other options go to the examples."
+        description=__doc__, epilog="Other options go to the trainer.", allow_abbrev=False
     )
-    parser.add_argument("--data", type=Path, required=True, help="holds VOCdevkit and the birds")
+    parser.add_argument("--data", type=Path, required=True, help="holds the data sets")
+    parser.add_argument(
+        "--coco", default="coco4k", help="a folder in --data, with photos/ and tags.csv"
+    )
     parser.add_argument(
         "--birds", default="cub20", help="a folder in --data, with train/ and test/"
     )
+    parser.add_argument("--backbones", nargs="+", default=[DINOV2, RESNET], help="to freeze")
+    parser.add_argument("--cache", default="runs/features", help="where their features are kept")
     parser.add_argument("--vectors", help="a word-vector file, for mladg and ml_gcn")
     parser.add_argument("--conceptnet", help="ConceptNet's assertions, for mladg")
     parser.add_argument("--only", nargs="+", choices=STUDIES, default=[*STUDIES])
     parser.add_argument(
         "--search-all",
         action="store_true",
-        help="search the rate of every ablation; otherwise it takes its head's",
+        help="search the learning rate of ablations and slow heads too; on frozen "
+        " features, also give every row three seeds and all epochs",
     )
     parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
     options, options.common = parser.parse_known_args(arguments)
     for name in options.only:
-        folder = options.birds if name == "birds" else "VOCdevkit"
+        folder = {"frozen": options.coco, "birds": options.birds}.get(name, "VOCdevkit")
         if not (options.data / folder).is_dir():
             parser.error(f"no {folder} in {options.data}; correct --data, or choose with --only")
     for name in options.only:

@@ -7,6 +7,7 @@ import mlcls
 from benchmarks.accuracy.search import Result, Run, search, settings
 from benchmarks.accuracy.tables import accuracy_table
 from benchmarks.trainer.fine_grained import RECIPE, fine_grained_parser, read_splits, train_model
+from benchmarks.trainer.learning_rates import FINE_GRAINED
 from benchmarks.trainer.photos import Photos
 
 EPOCHS = 6
@@ -51,8 +52,8 @@ def tables(options: argparse.Namespace) -> Iterator[str]:
 
         return search(name, run, options.out / "birds", start, climb=climb)
 
-    baseline = tune("`avg_pool`", "avg_pool", ["smoothing"], start=3e-3)
-    lr = tune(STEPS["effect"], "interventional", ["effect"], start=3e-4).lr
+    baseline = tune("`avg_pool`", "avg_pool", ["smoothing"], FINE_GRAINED["avg_pool"])
+    lr = tune(STEPS["effect"], "interventional", ["effect"], FINE_GRAINED["interventional"]).lr
     results = [baseline]
     for count, name in enumerate(["`interventional`, factual logits", *STEPS.values()]):
         results.append(tune(name, "interventional", [*STEPS][:count], lr, options.search_all))

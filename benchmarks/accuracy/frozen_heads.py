@@ -1,152 +1,162 @@
-"""Every head, ablation and loss on the frozen features of VOC."""
+"""Every head, and the papers' ablations, on frozen features of COCO photos."""
 
 import argparse
+import time
 from collections.abc import Iterator
-from functools import cache
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 import mlcls
 from benchmarks.accuracy.search import Result, Run, search, settings
 from benchmarks.accuracy.tables import map_table
-from benchmarks.trainer import voc
-from benchmarks.trainer.frozen import Features, cached_features
-from benchmarks.trainer.multilabel import create_step, hide_labels, label_options, multilabel_parser
-from benchmarks.trainer.steps import LOSSES, UNKNOWN
-from benchmarks.trainer.training import autocast, batches, fit
+from benchmarks.trainer.frozen import (
+    Features,
+    HeadStep,
+    cached_features,
+    fit_head,
+    frozen_settings,
+    logits_of,
+    predict,
+)
+from benchmarks.trainer.learning_rates import DINOV2, multi_label_learning_rate
+from benchmarks.trainer.multilabel import label_options, multilabel_parser
+from benchmarks.trainer.photos import read_tagged
+from benchmarks.trainer.steps import PlainStep, create_loss
 
-ADD_GCN_GRAPHS = ["none", "static", "dynamic", "dynamic_static", "add", "multiply", "concat"]
-MLADG_PARTS = ["multi_level", "label_guided", "dynamic_graph"]
-CORNERS = ["xmin", "ymin", "xmax", "ymax"]
+EPOCHS = 8
+THREE_SEEDS = ["linear", "avg_pool", "lse_pool"]
+SLOW = ["add_gcn", "mladg", "ml_decoder", "query2label"]
+ADD_GCN_GRAPHS = ["none", "static", "dynamic"]
+MLADG_PARTS = ["smooth", "multi_level", "label_guided", "dynamic_graph"]
+
+
+@dataclass
+class Row:
+    """What one row of a table trains."""
+
+    name: str
+    head: str
+    options: dict[str, Any] = field(default_factory=dict)
+    loss: str = "bce"
+    correlation_weight: float = 0.0
+    with_mean_patch: bool = False
+    epochs: int = EPOCHS
 
 
 def tables(options: argparse.Namespace) -> Iterator[str]:
-    study = Study(options)
-    heads = {name: study.tune(f"`{name}`", name) for name in mlcls.list_heads()}
-    baseline, target = heads["avg_pool"], study.features["test"].targets
-    yield map_table("Heads", [*heads.values()], baseline, target, pointing="Pointing game")
+    for backbone in options.backbones:
+        study = Study(options, backbone)
+        yield study.heads_table()
+        if backbone == DINOV2:
+            yield from study.ablation_tables()
 
-    best = max(heads, key=lambda name: heads[name].mean("validation"))
-    losses = [
-        study.tune(f"`{best}`, {loss}", best, "--loss", loss) for loss in LOSSES if loss != "bce"
-    ]
-    yield map_table("Losses on the best head", [heads[best], *losses], baseline, target)
 
-    hidden = [
-        study.tune(
-            f"`avg_pool`, hidden labels {kind}", "avg_pool", "--hide", 0.5, "--hidden-as", kind
-        )
-        for kind in ("negative", "unknown")
-    ]
-    hill = ["--hide", 0.5, "--hidden-as", "negative", "--loss", "hill"]
-    hidden.insert(1, study.tune("`avg_pool`, hidden labels negative, hill", "avg_pool", *hill))
-    yield map_table(
-        "Half of the training labels hidden", hidden, baseline, target, f1="OF1 at logit 0"
-    )
-
-    graphs = [
-        study.tune(f'`graphs="{kind}"`', "add_gcn", like=heads["add_gcn"], graphs=kind)
-        for kind in ADD_GCN_GRAPHS
-    ]
-    yield map_table("ADD-GCN's graphs", [heads["add_gcn"], *graphs], baseline, target)
-
-    parts = [
-        study.tune(f"`{part}=False`", "mladg", like=heads["mladg"], **{part: False})
-        for part in MLADG_PARTS
-    ]
-    yield map_table("MLADG's parts", [heads["mladg"], *parts], baseline, target)
+def head_rows(backbone: str) -> list[Row]:
+    """The baseline, then every other head."""
+    rows = {name: Row(f"`{name}`", name) for name in ["avg_pool", *mlcls.list_heads()]}
+    if backbone != DINOV2:
+        return [*rows.values()]
+    for name in ("mladg", "query2label"):
+        rows[name].epochs = EPOCHS // 2
+    return [Row("the probe", "linear", with_mean_patch=True), *rows.values()]
 
 
 class Study:
-    def __init__(self, options: argparse.Namespace) -> None:
-        self.options = options
-        args = settings(
-            multilabel_parser(None), "--cache", options.out / "features", *options.common
+    def __init__(self, options: argparse.Namespace, backbone: str) -> None:
+        self.options, self.backbone = options, backbone
+        self.splits, self.names = read_tagged(options.data / options.coco)
+        self.args = frozen_settings(backbone, options.cache, *options.common)
+
+    def heads_table(self) -> str:
+        results = []
+        for row in head_rows(self.backbone):
+            result, cost = self.tune(row), self.cost(row)
+            results.append(replace(result, runs=[run | cost for run in result.runs]))
+        columns = {"millions": "Parameters, M", "seconds": "CPU s per epoch"}
+        return self.table(self.backbone, results, **columns)
+
+    def ablation_tables(self) -> Iterator[str]:
+        whole = Row("`add_gcn`", "add_gcn")
+        graphs = [Row(f'`graphs="{kind}"`', "add_gcn", {"graphs": kind}) for kind in ADD_GCN_GRAPHS]
+        yield self.ablation_table("ADD-GCN's graphs", whole, graphs)
+
+        whole = Row("`mladg`, narrow", "mladg", {"width": 128}, epochs=EPOCHS // 2)
+        parts = [
+            replace(whole, name=f"`{part}=False`", options=whole.options | {part: False})
+            for part in MLADG_PARTS
+        ]
+        yield self.ablation_table("MLADG's parts", whole, parts)
+
+        with_loss = Row("`cadm` with its loss", "cadm", correlation_weight=0.5)
+        yield self.ablation_table("CADM's loss", Row("`cadm`", "cadm"), [with_loss])
+
+    def ablation_table(self, title: str, whole: Row, variants: list[Row]) -> str:
+        baseline = self.tune(whole)
+        return self.table(title, [baseline, *(self.tune(row, like=baseline) for row in variants)])
+
+    def table(self, title: str, results: list[Result], **columns: str) -> str:
+        return map_table(title, results, results[0], self.splits["test"].targets, **columns)
+
+    def tune(self, row: Row, like: Result | None = None) -> Result:
+        """Search the learning rate, unless the head is slow or the row takes that of another."""
+        everything = self.options.search_all
+        if everything:
+            row = replace(row, epochs=EPOCHS)
+        return search(
+            row.name,
+            lambda lr, seed: self.train(row, lr, seed),
+            self.options.out / "frozen" / self.backbone.rpartition("/")[2],
+            like.lr if like else multi_label_learning_rate(row.head, self.backbone),
+            seeds=3 if everything or (row.head in THREE_SEEDS and not like) else 1,
+            climb=everything or not (like or row.head in SLOW),
         )
-        self.backbone = mlcls.Backbone(
-            args.backbone, pretrained=args.pretrained, img_size=args.size, num_stages=3
-        )
-        self.features = {
-            name: cached_features(
-                voc.read_split(options.data, name), args, num_stages=3, backbone=self.backbone
-            )
-            for name in ("train", "val", "test")
-        }
 
-    def tune(
-        self, name: str, head: str, *words: object, like: Result | None = None, **head_options: Any
-    ) -> Result:
-        def train(lr: float, seed: int) -> Run:
-            typed = ["--head", head, "--lr", lr, "--seed", seed, *words, *self.options.common]
-            return self.train(settings(multilabel_parser(None), *typed), head_options)
+    def features(self, row: Row, split: str) -> Features:
+        stages = cached_features(self.splits[split], self.args, num_stages=3)
+        if row.head != "linear":
+            return stages.last(3 if row.head == "mladg" else 1)
+        probed = cached_features(self.splits[split], self.args, embedding=True)
+        if row.with_mean_patch:
+            probed.stages = [torch.cat([*probed.stages, stages.stages[-1].mean(dim=(2, 3))], dim=1)]
+        return probed
 
-        start, climb = (like.lr, self.options.search_all) if like else (3e-3, True)
-        return search(name, train, self.options.out / "frozen", start, seeds=3, climb=climb)
+    def build(self, row: Row, train: Features) -> tuple[nn.Module, HeadStep]:
+        args = settings(multilabel_parser(None), "--head", row.head)
+        args.vectors = self.options.vectors if row.head in ("mladg", "ml_gcn") else None
+        args.conceptnet = self.options.conceptnet if row.head == "mladg" else None
+        options = label_options(args, train.targets, self.names, aliases={}) | row.options
+        criterion = create_loss(row.loss, train.targets)
 
-    def train(self, args: argparse.Namespace, head_options: dict[str, Any]) -> Run:
-        stages = slice(None) if args.head == "mladg" else slice(-1, None)
-        train, val, test = (Features(f.stages[stages], f.targets) for f in self.features.values())
-        train.targets = hide_labels(train.targets, args.hide, args.hidden_as)
-        if args.head in ("mladg", "ml_gcn"):
-            args.vectors = self.options.vectors
-            args.conceptnet = self.options.conceptnet if args.head == "mladg" else None
-        head_options = head_options | label_options(args, train.targets, voc.NAMES, voc.ALIASES)
-        channels = self.backbone.channels if args.head == "mladg" else self.backbone.channels[-1]
-        torch.manual_seed(args.seed)
-        head = mlcls.create_head(args.head, channels, len(voc.NAMES), **head_options)
-        model = mlcls.Classifier(nn.Identity(), head)
-        fit(model, create_step(args, model, train.targets), train, args)
+        def step(head: nn.Module, features: Any, target: Tensor, epoch: int) -> Tensor:
+            if row.correlation_weight:
+                return PlainStep(criterion, row.correlation_weight)(head, features, target)
+            return criterion(logits_of(head, features), target)
 
-        validation, _ = predict(head, val, args)
-        logits, maps = predict(head, test, args)
+        return mlcls.create_head(row.head, train.channels, len(self.names), **options), step
+
+    def train(self, row: Row, lr: float, seed: int) -> Run:
+        train, val, test = (self.features(row, split) for split in self.splits)
+        torch.manual_seed(seed)
+        head, step = self.build(row, train)
+        fit_head(head, train, lr, step, epochs=row.epochs, seed=seed)
         return {
-            "validation": mlcls.metrics.mean_average_precision(
-                validation, val.targets, ignore_index=UNKNOWN
-            ),
-            "logits": logits,
-            "pointing": 100 * pointing_score(maps, self.options.data),
-            "f1": 100
-            * mlcls.metrics.multilabel_metrics(logits, test.targets, ignore_index=UNKNOWN)["OF1"],
+            "validation": mlcls.metrics.mean_average_precision(predict(head, val), val.targets),
+            "logits": predict(head, test),
         }
 
-
-@torch.no_grad()
-def predict(head: Any, data: Features, args: argparse.Namespace) -> tuple[Tensor, Tensor]:
-    logits, maps = [], []
-    for features, _ in batches(data, args, "testing"):
-        with autocast(args):
-            out = head(features)
-            if hasattr(head, "attention_maps"):
-                maps.append(head.attention_maps(features))
-            elif hasattr(out, "maps"):
-                maps.append(out.maps)
-            else:  # The parts of the interventional head belong to no class, so one map serves all.
-                maps.append(
-                    out.attention.mean(dim=1, keepdim=True).expand(-1, head.num_classes, -1, -1)
-                )
-        logits.append(out.logits)
-    return torch.cat(logits).float().cpu(), torch.cat(maps).float().cpu()
-
-
-def pointing_score(maps: Tensor, root: Path) -> float:
-    boxes, labels, sizes = test_boxes(root)
-    hits = mlcls.metrics.pointing_game(maps, boxes, labels, image_size=sizes)
-    return hits.nanmean(dim=0).nanmean().item()
-
-
-@cache
-def test_boxes(root: Path) -> tuple[list[Tensor], list[Tensor], list[tuple[int, int]]]:
-    """The boxes that are not "difficult", counted from 0, their classes and the images' sizes."""
-    boxes, labels, sizes = [], [], []
-    for path, objects in voc.read_objects(root, "test").items():
-        clear = [item for item in objects if item["difficult"] != "1"]
-        corners = [[float(item["bndbox"][corner]) for corner in CORNERS] for item in clear]
-        boxes.append(torch.tensor(corners).view(-1, 4) - torch.tensor([1, 1, 0, 0]))
-        labels.append(torch.tensor([voc.NAMES.index(item["name"]) for item in clear]))
-        with Image.open(path) as image:
-            sizes.append((image.height, image.width))
-    return boxes, labels, sizes
+    def cost(self, row: Row) -> dict[str, float]:
+        """The head's size, and the CPU time of an epoch, from the quickest of three short runs."""
+        train = self.features(row, "train")
+        head, step = self.build(row, train)
+        sample, times = train.select(torch.arange(len(train))[:64]), []
+        for _ in range(3):
+            began = time.process_time()
+            fit_head(head, sample, 1e-4, step, epochs=1)
+            times.append(time.process_time() - began)
+        return {
+            "millions": sum(parameter.numel() for parameter in head.parameters()) / 1e6,
+            "seconds": min(times) * len(train) / len(sample),
+        }

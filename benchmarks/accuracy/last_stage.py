@@ -13,6 +13,7 @@ import mlcls
 from benchmarks.accuracy.search import Result, Run, kept, search, settings
 from benchmarks.accuracy.tables import map_table
 from benchmarks.trainer import voc
+from benchmarks.trainer.learning_rates import MULTI_LABEL, RESNET
 from benchmarks.trainer.multilabel import create_step, multilabel_parser
 from benchmarks.trainer.photos import Photos
 from benchmarks.trainer.steps import FLIP, SHRINK, UNKNOWN, ConsistencyStep
@@ -84,7 +85,9 @@ class Study:
             typed = ["--lr", lr, "--seed", seed, "--epochs", EPOCHS, *words, *self.options.common]
             return self.train(settings(multilabel_parser(None), *typed))
 
-        start, climb = (like.lr, self.options.search_all) if like else (1e-2, True)
+        start, climb = (
+            (like.lr, self.options.search_all) if like else (MULTI_LABEL["avg_pool"][RESNET], True)
+        )
         return search(name, train, self.options.out / "last-stage", start, climb=climb)
 
     def train(self, args: argparse.Namespace) -> Run:

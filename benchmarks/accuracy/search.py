@@ -66,7 +66,7 @@ def search(
     best = start
     while climb:
         position = RATES.index(best)
-        # The present rate comes first, so that it wins a tie.
+        # The present learning rate comes first, so that it wins a tie.
         candidates = [best, *RATES[max(position - 1, 0) : position + 2]]
         winner = max(candidates, key=lambda lr: run(lr, 0)["validation"])
         best, climb = winner, winner != best

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -48,8 +49,13 @@ def _map_gain(result: Result, baseline: Result, target: Tensor) -> str:
     if result is baseline:
         return ""
     # With the seeds side by side as further classes, mAP is the mean over the seeds.
-    ours, theirs = (torch.cat([run["logits"] for run in r.runs], dim=1) for r in (result, baseline))
-    gain = paired_bootstrap(ours, theirs, target.repeat(1, len(result.runs)), ignore_index=UNKNOWN)
+    pairs = list(product(result.runs, baseline.runs))
+    if len(result.runs) == len(baseline.runs):
+        pairs = list(zip(result.runs, baseline.runs, strict=True))
+    ours, theirs = (
+        torch.cat([run["logits"] for run in side], dim=1) for side in zip(*pairs, strict=True)
+    )
+    gain = paired_bootstrap(ours, theirs, target.repeat(1, len(pairs)), ignore_index=UNKNOWN)
     return _interval(*(100 * value for value in gain))
 
 
@@ -62,5 +68,5 @@ def _start(result: Result) -> list[str]:
 
 
 def _table(title: str, columns: list[str], rows: list[list[str]]) -> str:
-    head = table_head("Method", "Rate", "Validation", *columns)
+    head = table_head("Method", "Learning rate", "Validation", *columns)
     return "\n".join([f"### {title}\n", head, *map(table_row, rows)])

@@ -10,6 +10,7 @@ from torch.utils.data import Dataset
 from torchvision.datasets import ImageFolder
 
 import mlcls
+from benchmarks.trainer.learning_rates import FINE_GRAINED, FINE_GRAINED_BACKBONE
 from benchmarks.trainer.photos import Photos, Split
 from benchmarks.trainer.training import (
     DEVICE,
@@ -45,7 +46,7 @@ def fine_grained_parser() -> argparse.ArgumentParser:
     add("--center-weight", type=float, default=2.0, help="α")
     add("--freeze", nargs="*", default=[], help="backbone modules to leave as they are, by name")
     add("--figure", help="a file for a picture of attention, crops and erased views")
-    parser.set_defaults(batch_size=16, lr=3e-4, backbone_lr=5e-4)
+    parser.set_defaults(batch_size=16, backbone_lr=FINE_GRAINED_BACKBONE)
     return parser
 
 
@@ -143,6 +144,8 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error(f"{args.root} is not a folder")
     if args.figure and args.head != "interventional":
         parser.error("--figure shows the attention of --head interventional")
+    if args.lr is None:
+        args.lr = FINE_GRAINED[args.head]
     train, test, names = read_splits(args.root, args.validate)
     with process_group():
         model, recipe = train_model(args, train, names)

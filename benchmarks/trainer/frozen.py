@@ -66,13 +66,18 @@ def cached_features(
     args: argparse.Namespace,
     *,
     num_stages: int = 1,
+    embedding: bool = False,
     backbone: mlcls.Backbone | None = None,
 ) -> Features:
     """The split's features, computed unless `args.cache` has them. `backbone` saves building it."""
-    file = cache_file(split, args, num_stages)
+    file = cache_file(split, args, "embedding" if embedding else num_stages)
     if not file.exists():
         backbone = backbone or mlcls.Backbone(
-            args.backbone, pretrained=args.pretrained, img_size=args.size, num_stages=num_stages
+            args.backbone,
+            pretrained=args.pretrained,
+            img_size=args.size,
+            num_stages=num_stages,
+            embedding=embedding,
         )
         file.parent.mkdir(parents=True, exist_ok=True)
         unfinished = file.with_suffix(f".{RANK}.tmp")
@@ -81,11 +86,11 @@ def cached_features(
     return Features(torch.load(file, mmap=True)["stages"], split.targets)
 
 
-def cache_file(split: Split, args: argparse.Namespace, num_stages: int) -> Path:
+def cache_file(split: Split, args: argparse.Namespace, reads: int | str) -> Path:
     """A name that changes with whatever changes the features."""
     photos = [(os.path.realpath(path), os.path.getmtime(path)) for path in split.paths]
     weights = args.pretrained or f"seed {args.seed}"
-    identity = args.backbone, weights, num_stages, args.size, args.precision, photos
+    identity = args.backbone, weights, reads, args.size, args.precision, photos
     return Path(args.cache) / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.pt"
 
 
@@ -96,15 +101,20 @@ def _extract(backbone: mlcls.Backbone, split: Split, args: argparse.Namespace) -
     for images, _ in batches(Photos(split, backbone), args, "caching features"):
         with autocast(args):
             stages = backbone(images.contiguous(memory_format=torch.channels_last))
-        stages = stages if isinstance(stages, list) else [stages]
+        *earlier, last = stages if isinstance(stages, list) else [stages]
         # MLADG starts by pooling every stage to the last grid, so nothing is lost.
-        pooled = (F.adaptive_avg_pool2d(stage, stages[-1].shape[2:]) for stage in stages)
-        chunks.append([stage.half().contiguous().cpu() for stage in pooled])
+        pooled = [F.adaptive_avg_pool2d(stage, last.shape[2:]) for stage in earlier]
+        chunks.append([stage.half().contiguous().cpu() for stage in (*pooled, last)])
     return {"stages": [torch.cat(stage) for stage in zip(*chunks, strict=True)]}
 
 
+def logits_of(head: nn.Module, features: Any) -> Tensor:
+    """The logits alone, which spares the head its maps."""
+    return mlcls.Classifier(nn.Identity(), head).logits_only()(features)
+
+
 def bce_step(head: nn.Module, features: Any, target: Tensor, epoch: int) -> Tensor:
-    return mlcls.losses.BCELoss(ignore_index=UNKNOWN)(head(features).logits, target)
+    return mlcls.losses.BCELoss(ignore_index=UNKNOWN)(logits_of(head, features), target)
 
 
 def fit_head(

@@ -11,6 +11,7 @@ from torch.utils.data import Dataset, Subset
 
 import mlcls
 from benchmarks.trainer.frozen import cached_features
+from benchmarks.trainer.learning_rates import multi_label_learning_rate
 from benchmarks.trainer.photos import Photos, Split
 from benchmarks.trainer.steps import FLIP, LOSSES, UNKNOWN, ConsistencyStep, PlainStep, create_loss
 from benchmarks.trainer.training import (
@@ -25,16 +26,6 @@ from benchmarks.trainer.training import (
     say,
 )
 from mlcls import labels
-
-USUAL_RATE = 3e-3
-# The heads for which benchmarks.accuracy found a better one on frozen validation features.
-FROZEN_RATES = {
-    "avg_pool": 1e-2,
-    "csra": 1e-3,
-    "interventional": 1e-3,
-    "ml_decoder": 1e-3,
-    "ml_gcn": 1e-4,
-}
 
 
 def multilabel_parser(description: str | None) -> argparse.ArgumentParser:
@@ -64,11 +55,11 @@ def run(
     aliases: Mapping[str, str],
 ) -> None:
     if args.consistency and (
-        args.frozen or args.head in ("interventional", "ml_decoder", "query2label")
+        args.frozen or args.head in ("interventional", "linear", "ml_decoder", "query2label")
     ):
         raise SystemExit("--consistency needs a head with class maps, and a backbone that trains")
     if args.lr is None:
-        args.lr = FROZEN_RATES.get(args.head, USUAL_RATE) if args.frozen else USUAL_RATE
+        args.lr = multi_label_learning_rate(args.head, args.backbone)
     train = Split(train.paths, hide_labels(train.targets, args.hide, args.hidden_as))
     torch.manual_seed(args.seed)
     model = mlcls.create_model(
@@ -84,8 +75,11 @@ def run(
     step = create_step(args, model, train.targets)
     if args.frozen:
         trained = mlcls.Classifier(nn.Identity(), model.head)
-        source = {"backbone": model.backbone, "num_stages": model.backbone.num_stages}
-        train_data, test_data = (cached_features(split, args, **source) for split in (train, test))
+        reads = {"num_stages": model.backbone.num_stages, "embedding": model.backbone.embedding}
+        train_data, test_data = (
+            cached_features(split, args, backbone=model.backbone, **reads)
+            for split in (train, test)
+        )
     else:
         trained = model.to(memory_format=torch.channels_last)
         train_data = Photos(train, model.backbone, augment=True)

@@ -31,13 +31,17 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
         description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add = parser.add_argument_group("training").add_argument
-    add("--backbone", default="resnet18.a1_in1k", help="a timm name")
-    add("--pretrained", action=argparse.BooleanOptionalAction, default=True, help="timm's weights")
+    add("--backbone", default="resnet18.a1_in1k", help="a timm name, or transformers:owner/name")
+    add("--pretrained", action=argparse.BooleanOptionalAction, default=True, help="its weights")
     add("--size", type=int, default=224, help="the side of the images")
     add("--epochs", type=int, default=8, help="passes over the training images")
     add("--batch-size", type=int, default=32, help="images per step and process")
     add("--optimizer", choices=["adamw", "sgd"], default="adamw", help="SGD has momentum 0.9")
-    add("--lr", type=float, help="the peak of the head's one-cycle schedule, if not its usual one")
+    add(
+        "--lr",
+        type=float,
+        help="the peak of the head's one-cycle schedule, if not the measured one",
+    )
     add("--backbone-lr", type=float, help="if not a tenth of --lr")
     add("--weight-decay", type=float, default=0.01, help="not for norms and biases")
     add("--clip", type=float, help="the largest gradient norm")
