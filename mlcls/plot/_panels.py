@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torchvision.transforms.functional import to_tensor
 
 from mlcls._checks import check_shape
+from mlcls.model._photos import Photo, ReadPhoto
 from mlcls.plot._canvas import PLAIN_TEXT, new_figure, shortened
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MAX_PANELS = 256
+_LONGEST_SIDE = 1024  # pixels, so that a figure of camera files stays small
 _PANEL_INCHES = 2.2
 _TITLE_WIDTH = 26
 
@@ -54,6 +57,14 @@ def panel_grid(rows: int, columns: int, images: Tensor | None = None) -> tuple[F
     for panel in axes.flat:
         panel.set_axis_off()
     return figure, axes
+
+
+def read_photo(photo: Photo) -> tuple[Tensor, Sequence[int]]:
+    """A file's or a PIL image's (3, h, w) pixels to draw, and its full height and width."""
+    picture = ReadPhoto()(photo)
+    size = picture.size[::-1]
+    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    return to_tensor(picture), size
 
 
 def to_photos(images: Tensor, mean: Statistic, std: Statistic) -> Tensor:

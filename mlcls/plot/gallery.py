@@ -8,25 +8,31 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import Dataset
-from torchvision.transforms.functional import pil_to_tensor
 
 from mlcls._checks import check_shape, checked_class_names
 from mlcls.metrics import Errors
-from mlcls.plot._panels import Statistic, caption, check_images, panel_grid, show_photo, to_photos
+from mlcls.model._photos import Photo
+from mlcls.plot._panels import (
+    Statistic,
+    caption,
+    check_images,
+    panel_grid,
+    read_photo,
+    show_photo,
+    to_photos,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _COLUMNS = 5
-_LONGEST_SIDE = 512  # pixels, so that a figure of camera files stays small
 
 
 @torch.no_grad()
 def worst_errors(
-    photos: Sequence[str | PathLike | Image.Image | Tensor] | Tensor | Dataset,
+    photos: Sequence[Photo | Tensor] | Tensor | Dataset,
     errors: Errors,
     class_names: Sequence[str] | None = None,
     *,
@@ -90,12 +96,8 @@ def _titles(classes: list[int], class_names: Sequence[str] | None) -> list[str]:
 def _photo(item: Any, mean: Statistic, std: Statistic) -> Tensor:
     """(3, H, W) in [0, 1]."""
     photo = item[0] if isinstance(item, tuple | list) else item
-    if isinstance(photo, str | PathLike | Image.Image):
-        upright = ImageOps.exif_transpose(
-            photo if isinstance(photo, Image.Image) else Image.open(photo)
-        ).convert("RGB")
-        upright.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-        return pil_to_tensor(upright) / 255
+    if not isinstance(photo, Tensor):
+        return read_photo(photo)[0]
     check_shape("each photo", photo, "C", "H", "W", hint="or pass paths or PIL images")
     check_images(photo[None])
     return to_photos(photo[None], mean, std)[0]

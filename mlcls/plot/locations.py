@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchvision.transforms.functional import to_tensor
 
 from mlcls._checks import check_shape, checked_class_names
 from mlcls.metrics._boxes import checked_corners
-from mlcls.model._photos import Photo, ReadPhoto
+from mlcls.model._photos import Photo
 from mlcls.plot._canvas import PLAIN_TEXT
 from mlcls.plot._panels import (
     MAX_PANELS,
@@ -20,6 +19,7 @@ from mlcls.plot._panels import (
     caption,
     check_images,
     panel_grid,
+    read_photo,
     show_heat,
     show_photo,
     to_photos,
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 
 MAX_BOXES = 100
 _PHOTOS_ACROSS = 4
-_LONGEST_SIDE = 1024
 
 
 @torch.no_grad()
@@ -119,14 +118,7 @@ def _pictures(
         raise TypeError(f"expected a list of photos or a batch, got {type(photos).__name__}")
     if not 0 < len(photos) <= MAX_PANELS:
         raise ValueError(f"expected 1 to {MAX_PANELS} photos in one figure, got {len(photos)}")
-    return [_read(photo) for photo in photos]
-
-
-def _read(photo: Photo) -> tuple[Tensor, Sequence[int]]:
-    picture = ReadPhoto()(photo)
-    size = picture.size[::-1]
-    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    return to_tensor(picture), size
+    return [read_photo(photo) for photo in photos]
 
 
 def _draw_boxes(
