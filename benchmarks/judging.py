@@ -1,0 +1,158 @@
+"""Calibration, and the search for wrong labels: `python -m benchmarks.judging --data DIR`.
+
+DIR holds photos/ and tags.csv, like the coco4k that `benchmarks.subsets` builds.
+"""
+
+import argparse
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from cleanlab.multilabel_classification.filter import find_multilabel_issues_per_class
+from cleanlab.multilabel_classification.rank import get_label_quality_scores_per_class
+from torch import Tensor, nn
+
+import mlcls
+from benchmarks.measure import table_head, table_row
+from benchmarks.trainer.frozen import Features, cached_features, fit_head, frozen_settings, predict
+from benchmarks.trainer.photos import read_tagged
+from mlcls.metrics import calibrate, mean_average_precision, multilabel_metrics, worst_errors
+
+LEARNING_RATES = [3e-4, 1e-3, 3e-3, 1e-2, 3e-2]
+BINS, FOLDS, FLIPPED_SHARE = 15, 5, 0.05
+
+
+def trained(data: Features, criterion: nn.Module, lr: float, seed: int) -> nn.Module:
+    def step(head: nn.Module, features: Tensor, target: Tensor, epoch: int) -> Tensor:
+        return criterion(head(features).logits, target)
+
+    torch.manual_seed(seed)
+    head = mlcls.create_head("avg_pool", data.channels, data.targets.shape[1])
+    return fit_head(head, data, lr, step, seed=seed)
+
+
+def best_learning_rate(train: Features, val: Features, criterion: nn.Module) -> float:
+    def validation_map(lr: float) -> float:
+        return mean_average_precision(predict(trained(train, criterion, lr, 0), val), val.targets)
+
+    return max(LEARNING_RATES, key=validation_map)
+
+
+def calibration_error(probabilities: Tensor, target: Tensor) -> float:
+    """The mean gap between probability and frequency, over bins of equal width."""
+    bins = (BINS * probabilities).long().clamp(max=BINS - 1)
+    return (bins.bincount(probabilities - target).abs().sum() / len(target)).item()
+
+
+def judged(logits: Tensor, target: Tensor) -> list[float]:
+    probabilities, report = logits.sigmoid(), multilabel_metrics(logits, target)
+    by_class = list(map(calibration_error, probabilities.T, target.T))
+    return [
+        100 * calibration_error(probabilities.flatten(), target.flatten()),
+        100 * sum(by_class) / len(by_class),
+        F.binary_cross_entropy_with_logits(logits, target, reduction="sum").item() / len(target),
+        100 * report["OF1"],
+        100 * report["mAP"],
+    ]
+
+
+def calibration_rows(
+    head: nn.Module, val: Features, test: Features
+) -> Iterator[tuple[str, list[float]]]:
+    logits = predict(head, test)
+    yield "as trained", judged(logits, test.targets)
+    for name, per_class in ("calibrated", True), ("`per_class=False`", False):
+        calibration = calibrate(predict(head, val), val.targets, per_class=per_class)
+        yield name, judged(calibration(logits), test.targets)
+
+
+def out_of_fold_logits(data: Features, lr: float, seed: int) -> Tensor:
+    fold = torch.randperm(len(data)) % FOLDS
+    logits = torch.empty_like(data.targets)
+    for held_out in (fold == number for number in range(FOLDS)):
+        head = trained(data.select(~held_out), mlcls.losses.BCELoss(), lr, seed)
+        logits[held_out] = predict(head, data.select(held_out))
+    return logits
+
+
+def flip_rows(data: Features, lr: float, seed: int) -> Iterator[tuple[str, list[float]]]:
+    """For each way of choosing suspects, their number, and the flips that each tool finds."""
+    torch.manual_seed(seed)
+    positives = data.targets.nonzero()
+    count = round(FLIPPED_SHARE * len(positives))
+    flipped = torch.zeros_like(data.targets, dtype=torch.bool)
+    flipped[positives[torch.randperm(len(positives))[:count]].unbind(1)] = True
+    noisy = data.targets.masked_fill(flipped, 0)
+    logits = out_of_fold_logits(replace(data, targets=noisy), lr, seed)
+
+    def found(top_k: int, among: str | None = None) -> int:
+        errors = worst_errors(logits, noisy, top_k=top_k, among=among)
+        return flipped[errors.images, errors.classes].sum().item()
+
+    labels = [row.nonzero()[:, 0].tolist() for row in noisy]
+    probabilities = logits.double().sigmoid().numpy()
+    quality = torch.from_numpy(get_label_quality_scores_per_class(labels, probabilities))
+    flagged = torch.from_numpy(find_multilabel_issues_per_class(labels, probabilities, n_jobs=1))
+    for among, allowed in (None, noisy >= 0), ("negatives", noisy == 0):
+        where, issues = among or "all labels", flagged & allowed
+        lowest = quality.masked_fill(~allowed, torch.inf).flatten().argsort()[:count]
+        theirs = flipped.flatten()[lowest].sum().item()
+        yield f"{where} | lowest quality scores", [count, theirs, found(count, among)]
+        size, theirs = issues.sum().item(), flipped[issues].sum().item()
+        yield f"{where} | flagged issues", [size, theirs, found(size, among)]
+        if among is None:
+            ours = found(size // 2, "negatives") + found(size - size // 2, "positives")
+            yield "all labels; ours take half from each side | flagged issues", [size, theirs, ours]
+
+
+def print_means(runs: list[dict[str, list[float]]], digits: int, *first: str) -> None:
+    for name in runs[0]:
+        means = torch.tensor([run[name] for run in runs], dtype=torch.float64).mean(0)
+        print(table_row([*first, name, *(f"{mean:.{digits}f}" for mean in means)]), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--backbone", default="transformers:facebook/dinov2-small")
+    parser.add_argument("--cache", type=Path, default=Path("runs/features"))
+    parser.add_argument("--seeds", type=int, default=3)
+    args = parser.parse_args()
+    warnings.filterwarnings("once", "no positives")
+
+    def pooled(split: str) -> Features:
+        """The head starts with this mean, so taking it once changes nothing but the time."""
+        settings = frozen_settings(args.backbone, args.cache)
+        data = cached_features(splits[split], settings, num_stages=3)
+        means = [chunk.float().mean((2, 3), keepdim=True) for chunk in data.stages[-1].split(64)]
+        return Features([torch.cat(means)], data.targets.float())
+
+    splits, _ = read_tagged(args.data)
+    train, val, test = map(pooled, ("train", "val", "test"))
+    criteria = {"AsymmetricLoss": mlcls.losses.AsymmetricLoss(), "BCELoss": mlcls.losses.BCELoss()}
+    lr = {name: best_learning_rate(train, val, criterion) for name, criterion in criteria.items()}
+    print(f"Learning rates: {lr}. Means of {args.seeds} seeds.\n")
+
+    print(table_head("Loss", "Logits", "ECE", "ECE by class", "Log loss", "OF1", "mAP"))
+    for name, criterion in criteria.items():
+        heads = (trained(train, criterion, lr[name], seed) for seed in range(args.seeds))
+        print_means([dict(calibration_rows(head, val, test)) for head in heads], 2, f"`{name}`")
+
+    parts = train, val, test
+    data = Features(
+        [torch.cat([p.stages[0] for p in parts])], torch.cat([p.targets for p in parts])
+    )
+    print(f"\n{FLIPPED_SHARE:.0%} of {data.targets.sum():,.0f} positives are flipped.\n")
+    print(
+        table_head(
+            "Among", "cleanlab's suspects", "Pairs", "Found by cleanlab", "Found by `worst_errors`"
+        )
+    )
+    print_means([dict(flip_rows(data, lr["BCELoss"], seed)) for seed in range(args.seeds)], 0)
+
+
+if __name__ == "__main__":
+    main()
