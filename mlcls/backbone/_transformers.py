@@ -143,7 +143,7 @@ def drop_pooling(model: Any) -> None:
 def group_matcher(model: Any, coarse: bool) -> Any:
     """Layers as timm groups them: the stem, each block or stage, and the final norm."""
     stage = r"^encoder\.stages\.(\d+)"
-    blocks = [(r"^(?:encoder\.|model\.)?layers?\.(\d+)", None)]
+    blocks: list[tuple[str, Any]] = [(r"^(?:encoder\.|model\.)?layers?\.(\d+)", None)]
     blocks += [(stage, None)] if coarse else [(stage + r"\.layers\.(\d+)", None), (stage, (0,))]
     if model.config.model_type != "convnext":  # whose norm follows the pooling
         blocks += [(r"^(?:post_)?(?:layer)?norm\.", (99999,))]

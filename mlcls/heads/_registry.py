@@ -175,12 +175,13 @@ def _defaults(cls: type) -> Options:
 
 def _record_arguments(kind: Registration) -> None:
     """Wrap the constructor, so that a head that is built from its class saves too."""
-    construct = kind.cls.__init__
+    cls: Any = kind.cls
+    construct = cls.__init__
 
     @wraps(construct)
     def construct_and_record(head: Any, *args: Any, **kwargs: Any) -> None:
         construct(head, *args, **kwargs)
-        if type(head) is not kind.cls:  # a subclass, which this name would not rebuild
+        if type(head) is not cls:  # a subclass, which this name would not rebuild
             return
         given = signature(construct).bind(head, *args, **kwargs)
         given.apply_defaults()
@@ -191,7 +192,7 @@ def _record_arguments(kind: Registration) -> None:
         }
         head._recipe = Recipe(kind.name, options, np.array(in_channels).tolist(), int(num_classes))
 
-    kind.cls.__init__ = construct_and_record  # type: ignore[method-assign]
+    cls.__init__ = construct_and_record
 
 
 def _resolved(head: nn.Module, option: str) -> Any:

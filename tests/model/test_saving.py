@@ -392,6 +392,13 @@ def test_a_size_other_than_the_one_in_use_draws_a_warning(use, tmp_path):
     assert round_trip(model, tmp_path).backbone.input_size == (3, 96, 64)
 
 
+def test_a_dynamic_vit_saves_at_the_size_that_it_is_told(tmp_path):
+    model = tiny(backbone="test_vit", backbone_kwargs={"dynamic_img_size": True})
+    model.backbone.input_size = (3, 48, 48)
+    model(torch.randn(2, 3, 48, 48))
+    assert round_trip(model, tmp_path).backbone.input_size == (3, 48, 48)
+
+
 def test_a_large_size_loads_only_if_it_was_saved_and_runs_no_large_image(tmp_path):
     sides = []
     with nn.modules.module.register_module_forward_pre_hook(
