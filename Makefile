@@ -5,7 +5,7 @@ OLDEST_PYTHON ?= python3.10
 
 .PHONY: demo test test-gpu test-oldest docs bench accuracy
 
-demo: $(VENV)/.has-plot
+demo: $(VENV)/.has-plot $(VENV)/.has-localize
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-dev
@@ -16,12 +16,10 @@ test: $(VENV)/.has-dev
 	$(BIN)/mkdocs build --strict
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-# For a machine that has torch already: nothing is installed, and mlcls runs from this tree.
+# For a machine that has torch already: nothing is installed or downloaded, and mlcls runs from here.
 test-gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU')"
-	$(PYTHON) -m pytest -q -k cuda
-	$(PYTHON) -m benchmarks.speed
-	$(PYTHON) -m benchmarks.scale
+	HF_HUB_OFFLINE=1 timeout 470 $(PYTHON) -m pytest -q -n 4 -k cuda
 
 test-oldest:
 	test -d .venv-oldest || $(OLDEST_PYTHON) -m venv .venv-oldest
@@ -35,10 +33,12 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.heads
 	$(BIN)/python -m benchmarks.scale
-	$(BIN)/python -m benchmarks.labels
 	$(BIN)/python benchmarks/readers.py
+	$(BIN)/python -m benchmarks.labels
+	$(BIN)/python -m benchmarks.localization
+	$(BIN)/python -m benchmarks.predicting
 
-accuracy: $(VENV)/.has-plot
+accuracy: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.accuracy --data "$(DATA)"
 
 # Installs the extra of that name, and again whenever the dependencies change.
