@@ -1,7 +1,6 @@
 """The lines of a text file too large to hold."""
 
 import gzip
-import re
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -14,12 +13,12 @@ from typing import BinaryIO
 from tqdm.auto import tqdm
 
 MAX_LINE_BYTES = 1_000_000
+_SURELY_SHORT = MAX_LINE_BYTES // 4  # A character has at most four bytes.
 TOO_LONG = (
     f"expected at most {MAX_LINE_BYTES:,} bytes, got more; pass a text file with a line feed after "
     "each entry"
 )
 GZIP_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error)
-_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 @contextmanager
@@ -45,7 +44,7 @@ def numbered_lines(
     ):
         try:
             for number, line in enumerate(bounded_lines(text), start=1):
-                if is_too_long(line):
+                if len(line) > _SURELY_SHORT and is_too_long(line):
                     raise line_error(path, number, TOO_LONG)
                 # Only ASCII space goes: other kinds are tokens in real vocabularies.
                 if line := line.strip(" \t\n"):
@@ -63,15 +62,16 @@ def bounded_lines(text: TextIOWrapper) -> Iterator[str]:
 
 
 def is_too_long(line: str) -> bool:
-    could_be = 4 * len(line) > MAX_LINE_BYTES  # A character has at most four bytes.
-    return could_be and len(line.rstrip("\n").encode(errors="surrogateescape")) > MAX_LINE_BYTES
+    return len(line.rstrip("\n").encode(errors="surrogateescape")) > MAX_LINE_BYTES
 
 
 def encoding_problem(text: str) -> str | None:
     """What to say if this text held a byte that is not UTF-8."""
-    if text.isascii() or not (escaped := _ESCAPED_BYTE.search(text)):
-        return None
-    return not_utf8(ord(escaped[0]) - 0xDC00)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:  # Such a byte was kept as a surrogate.
+        return not_utf8(ord(text[error.start]) - 0xDC00)
+    return None
 
 
 def not_utf8(byte: int) -> str:

@@ -38,7 +38,8 @@ def multi_hot(label_lists: Iterable[Iterable[str | int]], class_names: Iterable[
     """
     class_names = checked_class_names(class_names, to_look_up=True)
     columns = {name: column for column, name in enumerate(class_names)}
-    rows, indices = [], set()
+    rows: list[list[int]] = []
+    indices: set[int] = set()
     for row, given in enumerate(label_lists):
         labels = _listed(given, row)
         rows.append([_column_of(label, row, columns) for label in labels])

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlcls.labels._exchanges import SIZE_TOLERANCE, improved
+from mlcls.labels._exchanges import Exchanges
 from mlcls.labels._groups import Groups, group_numbers
 from mlcls.labels._slices import checked_targets, positives_of
 
@@ -64,14 +64,10 @@ def stratified_split(
             f"expected at least {len(shares)} {kind}, one for each part, got {len(units.sizes)}"
         )
 
-    asked = _whole_sizes(shares, len(targets))
-    # 1% of a part is counted from its size before rounding.
-    slack = SIZE_TOLERANCE * shares * len(targets) - np.abs(asked - shares * len(targets))
-    slack = slack.clip(min=0) * (units.sizes.max() > 1)
-    part_of = improved(_stratify(units, shares, rng), units, shares, asked, slack, rng)[group_of]
-
+    search = Exchanges(_stratify(units, shares, rng), units, shares, rng)
+    part_of, asked = search.best()[group_of], search.asked
     sizes = np.bincount(part_of, minlength=len(shares))
-    if (np.abs(sizes - asked) > np.maximum(slack, 1)).any():
+    if (np.abs(sizes - asked) > np.maximum(search.slack, 1)).any():
         warnings.warn(
             f"the parts have {sizes.tolist()} images in place of {asked.tolist()}, since groups of "
             f"up to {units.sizes.max()} images are never divided",
@@ -117,16 +113,6 @@ def _deal(
         heapreplace(queue, (progress + amount / lacking[part], tie, part))
         parts.append(part)
     return np.array(parts, dtype=np.int64)
-
-
-def _whole_sizes(shares: np.ndarray, total: int) -> np.ndarray:
-    """Round the sizes so that they keep their sum, and no part is empty."""
-    sizes = np.floor(shares * total).clip(min=1).astype(np.int64)
-    while surplus := sizes.sum() - total:
-        above = sizes - shares * total
-        part = np.where(sizes > 1, above, -np.inf).argmax() if surplus > 0 else above.argmin()
-        sizes[part] -= np.sign(surplus)
-    return sizes
 
 
 def _checked_shares(fractions: Sequence[float]) -> np.ndarray:
