@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
 from functools import wraps
-from inspect import Parameter, signature
+from inspect import signature
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -35,7 +35,8 @@ class Registration(NamedTuple):
         return {"num_stages": stages, "embedding": reads == "embedding"}
 
     def check_options(self, options: Collection[str]) -> None:
-        if unknown := [key for key in options if key not in self.defaults]:
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in signature(self.cls).parameters.values())
+        if not takes_any and (unknown := [key for key in options if key not in self.defaults]):
             raise TypeError(
                 f"expected options of {self.name} ({', '.join(self.defaults)}), got {unknown}; "
                 "timm's options, such as in_chans, go in create_model's backbone_kwargs"
@@ -65,7 +66,8 @@ def register_head(
 
     Decorate a module whose signature is `(in_channels, num_classes, *, options)`. Each instance
     then records its arguments. An option that is left at `None` is recorded as the number or
-    string that the constructor stores under the same name, if there is one.
+    string that the constructor stores under the same name, if there is one. Of options that pass
+    through `**kwargs`, only the given ones are recorded.
 
     Args:
         name: A name that no other head has.
@@ -75,7 +77,7 @@ def register_head(
         per_class: The options whose arrays hold a value for each class, and so are left behind
             in a transfer to other classes.
         upgrade: A function from the options of a saved head to today's. When you add an option,
-            let it fill in the value that gives the earlier behaviour.
+            let it fill in the value that gives the earlier behaviour, where that is missing.
     """
     if not isinstance(name, str) or not name:
         raise TypeError(f'expected a name, as in @register_head("name"), got {name!r}')
@@ -160,35 +162,41 @@ def sample_features(recipe: Recipe, batch: int = 1, grid: Sequence[int] = (4, 6)
 
 
 def _defaults(cls: type) -> Options:
-    """Each option's default. One that has none is `Parameter.empty`."""
+    """The default of each option that the signature names."""
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise TypeError(f"expected a subclass of nn.Module to register, got {cls!r}")
-    arguments = list(signature(cls).parameters.values())
-    unnamed = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-    if len(arguments) < 2 or any(argument.kind in unnamed for argument in arguments):
+    try:
+        sizes = signature(cls).bind_partial("in_channels", "num_classes").arguments
+    except TypeError:
         raise TypeError(
-            f"expected {cls.__name__}(in_channels, num_classes, *, options) with every option "
-            f"named, so that all can be saved, got {cls.__name__}{signature(cls)}"
-        )
-    return {option.name: option.default for option in arguments[2:]}
+            f"expected {cls.__name__}(in_channels, num_classes, *, options), got "
+            f"{cls.__name__}{signature(cls)}"
+        ) from None
+    return {
+        name: option.default
+        for name, option in signature(cls).parameters.items()
+        if name not in sizes and option.kind not in (option.VAR_POSITIONAL, option.VAR_KEYWORD)
+    }
 
 
 def _record_arguments(kind: Registration) -> None:
     """Wrap the constructor, so that a head that is built from its class saves too."""
     cls: Any = kind.cls
     construct = cls.__init__
+    named = [name for name in signature(cls).parameters if name not in kind.defaults]
+    takes_any = any(p.kind is p.VAR_POSITIONAL for p in signature(cls).parameters.values())
+    sizes = ["in_channels", "num_classes"] if takes_any else named[:2]
 
     @wraps(construct)
     def construct_and_record(head: Any, *args: Any, **kwargs: Any) -> None:
         construct(head, *args, **kwargs)
         if type(head) is not cls:  # a subclass, which this name would not rebuild
             return
-        given = signature(construct).bind(head, *args, **kwargs)
-        given.apply_defaults()
-        _, in_channels, num_classes, *values = given.arguments.values()
+        given = kind.defaults | dict(zip([*sizes, *kind.defaults], args, strict=False)) | kwargs
+        in_channels, num_classes = (given.pop(size) for size in sizes)
         options = {
             key: _resolved(head, key) if value is None else _snapshot(value, key in kind.per_class)
-            for key, value in zip(kind.defaults, values, strict=True)
+            for key, value in given.items()
         }
         head._recipe = Recipe(kind.name, options, np.array(in_channels).tolist(), int(num_classes))
 

@@ -30,7 +30,8 @@ def write(
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     # Ranks that all save to one folder take turns, or one would clear what another is writing.
-    key = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
+    user_and_folder = os.path.expanduser("~") + str(folder.resolve())
+    key = hashlib.sha256(os.fsencode(user_and_folder)).hexdigest()[:16]
     with FileLock(Path(gettempdir(), f"mlcls-{key}.lock")):
         _settle(folder)
         try:

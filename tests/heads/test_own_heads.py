@@ -58,6 +58,17 @@ def test_a_registered_head_is_built_saved_and_transferred(tmp_path):
         Classifier.from_pretrained(tmp_path)
 
 
+def test_a_head_may_pass_its_arguments_on(tmp_path):
+    @register_head("mine")
+    class Passing(Sound):
+        def __init__(self, *sizes, gain=2, **options):
+            super().__init__(*sizes, **options)
+
+    testing.check_head("mine", width=3)
+    Classifier(nn.Identity(), Passing(4, num_classes=2, width=3)).save_pretrained(tmp_path)
+    assert config_of(tmp_path)["head"]["options"] == {"gain": 2, "width": 3}
+
+
 def test_upgrade_gives_an_older_save_its_behaviour(tmp_path):
     registered()
     create_model("test_resnet", "mine", num_classes=2).save_pretrained(tmp_path)
@@ -108,7 +119,7 @@ def test_a_subclass_is_not_saved_as_its_parent(tmp_path):
         (lambda: registered("csra"), "'csra' is taken by mlcls.heads.csra.CSRAHead"),
         (lambda: register_head(Sound), "expected a name"),
         (lambda: register_head("mine")(print), "subclass of nn.Module"),
-        (lambda: register_head("mine")(nn.Sequential), "every option named"),
+        (lambda: register_head("mine")(nn.ReLU), r"ReLU\(in_channels, num_classes"),
         (lambda: register_head("mine", reads="maps"), "did you mean 'map'"),
         (lambda: register_head("mine", per_class="prior"), "a list of options"),
     ],

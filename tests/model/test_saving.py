@@ -29,6 +29,7 @@ from mlcls.heads import MLADGHead
 from mlcls.heads._registry import registration
 from mlcls.layers import FusedAttention
 from tests.model.saves import (
+    FIXTURES,
     FORMAT_1,
     config_of,
     contents,
@@ -69,8 +70,8 @@ def test_every_head_comes_back_and_transfers(head, tmp_path):
     model = tiny(head, class_names=NAMES, **label_options(head, 5))
     assert round_trip(model, tmp_path).class_names == NAMES
     config = json.loads((tmp_path / "config.json").read_bytes())
-    assert (
-        list(config["head"]["options"]) == list(inspect.signature(type(model.head)).parameters)[2:]
+    assert set(config["head"]["options"]) == set(
+        list(inspect.signature(type(model.head)).parameters)[2:]
     )
 
     moved = Classifier.from_pretrained(tmp_path, num_classes=7, **label_options(head, 7))
@@ -87,6 +88,18 @@ def test_format_1_still_loads():
     assert_close(output.maps, expected["maps"], rtol=1e-4, atol=1e-5)
     assert model.class_names == ["cat", "dog", "crème brûlée"]
     assert not any(module.training for module in model.modules())
+
+
+def test_format_2_still_loads():
+    model = Classifier.from_pretrained(FIXTURES / "format2")
+    expected = load_file(FIXTURES / "format2" / "expected.safetensors")
+    assert_close(model(expected["images"]).logits, expected["logits"], rtol=1e-4, atol=1e-5)
+    assert model.thresholds.tolist() == [0.5, -1.0, torch.inf]
+    assert (model.calibration.scale.tolist(), model.calibration.bias.tolist()) == (
+        [1, 2, 3],
+        [0, 1, 2],
+    )
+    assert not model.backbone.model.conv1.weight.requires_grad
 
 
 def test_saving_and_loading_disturb_nothing(tmp_path):
