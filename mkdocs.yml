@@ -31,6 +31,7 @@ validation:
 
 nav:
   - index.md
+  - tutorial.md
   - Guide:
       - choosing.md
       - backbones.md

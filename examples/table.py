@@ -37,7 +37,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--pretrained", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--epochs", type=int, default=8)
-    parser.add_argument("--lr", type=float, default=1e-2, help="the peak learning rate")
+    parser.add_argument("--lr", type=float, default=1e-2, help="at its peak; 1e-2 suits ResNet-18")
     parser.add_argument("--workers", type=int, default=4, help="processes that read photos")
     return parser.parse_args(arguments)
 

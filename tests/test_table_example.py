@@ -10,8 +10,9 @@ from PIL import Image
 from sklearn.metrics import precision_recall_fscore_support
 
 import mlcls
+from benchmarks.trainer.learning_rates import multi_label_learning_rate
 
-main = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "table.py"))["main"]
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "table.py"))
 NAMES = ["blue", "green", "red"]
 
 
@@ -32,7 +33,7 @@ def run(folder, *options):
     tiny = ["--backbone", "test_resnet", "--no-pretrained", "--size", "32", "--workers", "0"]
     tiny += ["--epochs", "30", "--lr", "0.3"]
     table = [str(folder / "tags.csv"), str(folder), "--tags", "labels", "--separator", " "]
-    return main([*table, *tiny, "--out", str(folder / "model"), *options])
+    return EXAMPLE["main"]([*table, *tiny, "--out", str(folder / "model"), *options])
 
 
 def test_the_saved_model_makes_the_decisions_that_the_report_judged(folder):
@@ -51,6 +52,11 @@ def test_the_saved_model_makes_the_decisions_that_the_report_judged(folder):
     assert report.num_images == len(ids) == 12
     assert report.per_class["precision"].tolist() == pytest.approx(precision)
     assert report.per_class["recall"].tolist() == pytest.approx(recall)
+
+
+def test_the_default_learning_rate_is_the_measured_one():
+    args = EXAMPLE["parse"](["tags.csv", "photos"])
+    assert args.lr == multi_label_learning_rate("avg_pool", args.backbone)
 
 
 def test_missing_photos_stop_it_before_any_work(folder):
