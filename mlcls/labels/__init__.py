@@ -4,13 +4,11 @@ from mlcls.labels.conceptnet import conceptnet_graph
 from mlcls.labels.cooccurrence import cooccurrence_graph
 from mlcls.labels.encoding import from_signed, multi_hot
 from mlcls.labels.graphs import fuse_graphs, normalize_graph, reweight_graph, threshold_graph
-from mlcls.labels.sampling import balanced_weights
 from mlcls.labels.split import stratified_split
 from mlcls.labels.table import read_table
 from mlcls.labels.vectors import word_vectors
 
 __all__ = [
-    "balanced_weights",
     "conceptnet_graph",
     "cooccurrence_graph",
     "from_signed",
