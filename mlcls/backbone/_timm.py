@@ -1,8 +1,10 @@
 """How to build, run and describe a timm model. `_transformers` has the same functions."""
 
+import math
 from collections.abc import Sequence
 from copy import deepcopy
 from difflib import get_close_matches
+from itertools import takewhile
 from typing import Any
 
 import timm
@@ -10,6 +12,7 @@ from timm.data import resolve_model_data_config
 from timm.models import get_model_args, get_model_input_config, resolve_model_input_args
 from torch import Tensor, nn
 
+from mlcls.backbone._depth import plain_name
 from mlcls.backbone._layout import is_shuffled, to_nchw
 from mlcls.backbone._sizes import Size
 
@@ -118,7 +121,18 @@ def drop_pooling(model: Any) -> None:
 
 
 def group_matcher(model: Any, coarse: bool) -> Any:
-    return model.group_matcher(coarse=coarse)
+    if hasattr(model, "group_matcher"):
+        return model.group_matcher(coarse=coarse)
+    # MetaFormer, PiT and CSATv2 have none. Their stem is what comes before their first stage.
+    names = [plain_name(name) for name, _ in model.named_parameters()]
+    stages = [f"{stage['module']}." for stage in model.feature_info]
+    stem = set(takewhile(lambda name: not name.startswith(tuple(stages)), names))
+
+    def depth(name: str) -> float:
+        inside = (index for index, stage in enumerate(stages) if name.startswith(stage))
+        return -1 if name in stem else next(inside, math.inf)
+
+    return depth
 
 
 def no_weight_decay(model: Any) -> set[str]:

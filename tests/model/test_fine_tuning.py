@@ -95,6 +95,7 @@ def test_a_frozen_backbone_holds_still_in_training_and_is_saved_so(source, tmp_p
         ("test_resnet", 2, ("layer3.", "layer4.")),
         ("test_convnext", 1, ("stages.3.",)),
         ("test_vit", 2, ("blocks.4.", "blocks.5.", "norm.")),
+        ("poolformer_s12", 2, ("stages.2.", "stages.3.")),
         ("dinov2", 1, ("encoder.layer.2.", "layernorm.")),
         ("dinov3", 1, ("model.layer.2.", "norm.")),
         ("vit", 2, ("layers.1.", "layers.2.", "layernorm.")),
