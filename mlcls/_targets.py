@@ -8,7 +8,7 @@ from torch import Tensor
 # Each is under 250 bytes, or the GPU kernels of `torch._assert_async` raise whatever the condition.
 TARGET_RULE = (
     "expected targets in [0, 1] or equal to ignore_index. If -1 means unknown, pass "
-    "ignore_index=-1; if it means absent (VOC, WIDER), use mlcls.labels.from_signed. If these are "
+    "ignore_index=-1; if -1 means absent (VOC, WIDER), use mlcls.labels.from_signed. If these are "
     "logits, swap the arguments: targets come second"
 )
 _NAN_FIX = (

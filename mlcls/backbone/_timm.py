@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
 from difflib import get_close_matches
 from itertools import takewhile
@@ -121,9 +122,9 @@ def drop_pooling(model: Any) -> None:
 
 
 def group_matcher(model: Any, coarse: bool) -> Any:
-    if hasattr(model, "group_matcher"):
+    # MetaFormer, PiT and CSATv2 have none, and RDNet no coarse one, so their stages serve.
+    with suppress(AttributeError, AssertionError):
         return model.group_matcher(coarse=coarse)
-    # MetaFormer, PiT and CSATv2 have none. Their stem is what comes before their first stage.
     names = [plain_name(name) for name, _ in model.named_parameters()]
     stages = [f"{stage['module']}." for stage in model.feature_info]
     stem = set(takewhile(lambda name: not name.startswith(tuple(stages)), names))

@@ -33,7 +33,9 @@ class CSRAOutput(NamedTuple):
     maps: Tensor
 
 
-@register_head("csra", upgrade=lambda options: {"unit_weights": True} | options)
+@register_head(
+    "csra", upgrade=lambda options: options | {"unit_weights": options.get("unit_weights", True)}
+)
 class CSRAHead(nn.Module):
     """`csra`: each class's mean score, plus a share of its score where it is strongest.
 
