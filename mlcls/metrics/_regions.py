@@ -47,17 +47,18 @@ def require_scipy() -> Any:
 
 
 def regions(values: np.ndarray, thresholds: np.ndarray) -> Iterator[Regions]:
-    """The 8-connected regions of an (H, W) map above each of the rising thresholds, in lots."""
+    """The 8-connected regions of an (H, W) map above each of up to 127 rising thresholds."""
     if is_flat(values.min(), values.max()):
         return
     # How many thresholds each pixel exceeds. A border of zeros ends the runs.
-    heights = np.pad(np.searchsorted(thresholds.astype(values.dtype), values), 1)
+    heights = np.pad(np.searchsorted(thresholds.astype(values.dtype), values).astype(np.int8), 1)
     row, column = divmod(int(values.argmax()), values.shape[1])
     peak = (row + 1) * heights.shape[1] + column + 1
     num_runs = np.abs(np.diff(heights.ravel())).sum() // 2
+    # A large, noisy map takes its thresholds in several lots, to bound the memory.
     num_lots = min(1 + num_runs // RUNS_AT_ONCE, len(thresholds))
     for levels in np.array_split(np.arange(len(thresholds)), num_lots):
-        yield _join_runs(heights.clip(levels[0], levels[-1] + 1), peak)
+        yield _join_runs(heights.clip(int(levels[0]), int(levels[-1]) + 1), peak)
 
 
 def _join_runs(heights: np.ndarray, peak: int) -> Regions:
@@ -76,18 +77,14 @@ def _join_runs(heights: np.ndarray, peak: int) -> Regions:
         extreme.at(result, region, values)
         return result
 
-    level, start = np.divmod(starts, heights.size)
-    row, column = np.divmod(start, width)
-    length = ends - starts
-    corners = [
-        over_runs(np.minimum, column - 1),
-        over_runs(np.minimum, row - 1),
-        over_runs(np.maximum, column - 1 + length),
-        over_runs(np.maximum, row),
-    ]
-    has_peak = np.zeros(num_regions, bool)
-    has_peak[region[(start <= peak) & (peak < start + length)]] = True
-    return Regions(over_runs(np.minimum, level), np.stack(corners, axis=1), has_peak)
+    level, first_pixel = np.divmod(over_runs(np.minimum, starts), heights.size)
+    last_pixel = over_runs(np.maximum, starts) % heights.size
+    column = starts % width
+    left, right = over_runs(np.minimum, column), over_runs(np.maximum, column + ends - starts)
+    corners = np.stack([left, first_pixel // width, right, last_pixel // width + 1], axis=1)
+    # The peak exceeds every threshold that anything exceeds, so it is in a run at each level.
+    has_peak = region[np.searchsorted(ends, level * heights.size + peak)] == np.arange(num_regions)
+    return Regions(level, corners - 1, has_peak)  # less the border
 
 
 def _runs(heights: np.ndarray) -> list[np.ndarray]:
@@ -95,7 +92,7 @@ def _runs(heights: np.ndarray) -> list[np.ndarray]:
     steps = np.diff(heights)
     sides = []
     for before in (np.flatnonzero(steps > 0), np.flatnonzero(steps < 0)):
-        crossed = np.abs(steps[before])
+        crossed = np.abs(steps[before]).astype(np.int64)
         levels = _ranges(np.minimum(heights[before], heights[before + 1]), crossed)
         sides.append(np.sort(levels * heights.size + np.repeat(before + 1, crossed)))
     return sides
