@@ -1,4 +1,4 @@
-"""Train ADD-GCN from scratch on synthetic scenes, print its metrics and draw its class maps."""
+"""Train ADD-GCN from scratch on synthetic scenes, score it, and draw where it finds each label."""
 
 import argparse
 from collections.abc import Callable
@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from tqdm import trange
 
 import mlcls
-from mlcls import plot
+from mlcls import localize, metrics, plot
 
 # From a model, a batch of images and their targets to the loss.
 Step = Callable[[nn.Module, Tensor, Tensor], Tensor]
 BCE = mlcls.losses.BCELoss()
+THRESHOLD = 0.4
 
 
 def small_trunk() -> nn.Module:
@@ -46,6 +47,16 @@ def fit(model: mlcls.Classifier, step: Step, scenes: Scenes, steps: int) -> None
     model.eval()
 
 
+def localization_scores(maps: Tensor, scenes: Scenes) -> str:
+    corloc, pixel_ap = metrics.CorLoc(threshold=THRESHOLD), metrics.PixelAP()
+    iou = metrics.MaskIoU(len(NAMES))
+    corloc.update(maps, scenes.boxes, scenes.labels, image_size=(SIZE, SIZE))
+    pixel_ap.update(maps, scenes.masks)
+    iou.update(localize.masks(maps, threshold=THRESHOLD), scenes.masks)
+    scores = corloc.compute() | pixel_ap.compute() | iou.compute()
+    return "  ".join(f"{name} {100 * scores[name]:.1f}" for name in ("CorLoc", "PxAP", "mIoU"))
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=600, help="training steps of 32 scenes")
@@ -59,24 +70,23 @@ def main(arguments: list[str] | None = None) -> None:
     fit(model, plain_step, train, args.steps)
 
     with torch.no_grad():
-        out = model(test.images)
-    report = mlcls.metrics.multilabel_metrics(out.logits, test.targets)
-    hits = mlcls.metrics.pointing_game(out.maps, test.boxes, test.labels, image_size=(SIZE, SIZE))
-    print(f"\n{report}\n\n{hits.nanmean():.1%} of the maps peak on their object.")
+        logits = model(test.images).logits
+    print(f"\n{metrics.multilabel_metrics(logits, test.targets)}\n")
+
+    predicted = (logits > 0)[..., None, None]
+    maps = localize.class_maps(model, test.images, scales=[1]) * predicted
+    refined = localize.refine(maps, test.images)
+    print("Training saw no box and no mask. On the predicted labels:")
+    print(f"  maps     {localization_scores(maps, test)}")
+    print(f"  refined  {localization_scores(refined, test)}")
 
     shown = (test.targets.sum(dim=1) == 3).nonzero()[:2, 0]
-    figure = plot.heatmaps(
-        test.images[shown],
-        out.maps[shown],
-        out.logits[shown].sigmoid(),
-        names=NAMES,
-        top=3,
-        mean=0,
-        std=1,
-    )
+    found = localize.boxes(refined[shown], threshold=THRESHOLD, image_size=(SIZE, SIZE))
+    masks = localize.masks(refined[shown], threshold=THRESHOLD)
+    figure = plot.boxes(test.images[shown], found, class_names=NAMES, maps=maps[shown], masks=masks)
     args.figure.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(args.figure)
-    print(f"Their heat maps are in {args.figure}.")
+    print(f"\nMaps, boxes and refined masks are in {args.figure}.")
 
 
 if __name__ == "__main__":

@@ -40,7 +40,9 @@ def main() -> None:
 
     def heatmaps(model: mlcls.Classifier) -> Any:
         out = model(images)
-        return plot.heatmaps(images, out.maps, out.logits.sigmoid(), names=NAMES, **UNNORMALISED)
+        return plot.heatmaps(
+            images, out.maps, out.logits.sigmoid(), class_names=NAMES, **UNNORMALISED
+        )
 
     graph = trained("add_gcn", width=32)(images).adjacency[0]
     plot.label_graph(graph, NAMES).savefig(FOLDER / "add-gcn.png")
@@ -50,7 +52,7 @@ def main() -> None:
 
     model = trained("avg_pool", consistency_step)
     maps = model(images).maps, model(FLIP(images)).maps
-    figure = plot.consistency(images, *maps, FLIP, names=NAMES, top=1, **UNNORMALISED)
+    figure = plot.consistency(images, *maps, FLIP, class_names=NAMES, top_k=1, **UNNORMALISED)
     figure.savefig(FOLDER / "attention-consistency.png")
 
     attention = trained("interventional", num_maps=8)(images).attention

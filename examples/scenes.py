@@ -1,4 +1,4 @@
-"""Small synthetic scenes, whose objects and positions are known."""
+"""Small synthetic scenes, whose objects, boxes and masks are known."""
 
 from typing import NamedTuple
 
@@ -24,14 +24,16 @@ class Scenes(NamedTuple):
     targets: Tensor
     boxes: list[Tensor]
     labels: list[Tensor]
+    masks: Tensor  # each pixel's class, or −1 for the ground
 
 
 def make_scenes(count: int) -> Scenes:
     """One to three shapes of any colour on a noisy ground, each in a quarter of its own."""
     ground = F.interpolate(0.4 * torch.rand(count, 3, 4, 4), (SIZE, SIZE), mode="bilinear")
-    scenes = Scenes(ground, torch.zeros(count, len(NAMES)), [], [])
+    masks = torch.full((count, SIZE, SIZE), -1)
+    scenes = Scenes(ground, torch.zeros(count, len(NAMES)), [], [], masks)
     pixels = torch.arange(SIZE) + 0.5
-    for image, target in zip(scenes.images, scenes.targets, strict=True):
+    for image, target, mask in zip(scenes.images, scenes.targets, masks, strict=True):
         labels = torch.randperm(len(NAMES))[: int(torch.randint(1, 4, ()))]
         quarters = torch.randperm(4)[: len(labels)]
         radii = 7 + 4 * torch.rand(len(labels), 1)
@@ -40,6 +42,7 @@ def make_scenes(count: int) -> Scenes:
         for label, (x, y), radius in zip(labels, centres, radii, strict=True):
             inside = SHAPES[NAMES[label]]((pixels - x) / radius, (pixels[:, None] - y) / radius)
             image[:, inside] = 0.4 + 0.6 * torch.rand(3, 1)
+            mask[inside] = label
         target[labels] = 1
         scenes.boxes.append(torch.cat([centres - radii, centres + radii], dim=1))
         scenes.labels.append(labels)
