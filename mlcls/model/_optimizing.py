@@ -19,7 +19,7 @@ def param_groups(
         backbone_lr = lr / 10 if layer_decay is None else lr
     if not all(value >= 0 for value in (lr, backbone_lr, weight_decay)):
         raise ValueError(
-            f"expected no negative rate, got {lr=}, {backbone_lr=} and {weight_decay=}"
+            f"expected no negative rate or decay, got {lr=}, {backbone_lr=} and {weight_decay=}"
         )
     if layer_decay is None:
         parts = dict.fromkeys(_pretrained(model.backbone), ("backbone", backbone_lr))
