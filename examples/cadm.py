@@ -9,7 +9,6 @@ import argparse
 from pathlib import Path
 
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset
 from torchvision.transforms import v2
@@ -22,21 +21,20 @@ CORRELATION_WEIGHT = 0.5
 
 
 class Photos(Dataset):
+    """Whole photos, prepared as `predict` prepares them. A crop could cut a label off."""
+
     def __init__(
-        self, files: list[Path], targets: Tensor, backbone: mlcls.Backbone, *geometry: v2.Transform
+        self, files: list[Path], targets: Tensor, model: mlcls.Classifier, *augment: v2.Transform
     ) -> None:
+        read, *prepare = model.transform().transforms
         self.files, self.targets = files, targets
-        to_floats = v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True)
-        self.transform = v2.Compose(
-            [*geometry, *to_floats, v2.Normalize(backbone.mean, backbone.std)]
-        )
+        self.transform = v2.Compose([read, *augment, *prepare])
 
     def __len__(self) -> int:
         return len(self.files)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        photo = ImageOps.exif_transpose(Image.open(self.files[index])).convert("RGB")
-        return self.transform(photo), self.targets[index]
+        return self.transform(self.files[index]), self.targets[index]
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -66,9 +64,9 @@ def main(arguments: list[str] | None = None) -> None:
     ).to(DEVICE)
 
     files = [args.photos / name for name in ids]
-    augment = v2.RandomResizedCrop(args.size, scale=(0.5, 1)), v2.RandomHorizontalFlip()
-    train = Subset(Photos(files, targets, model.backbone, *augment), train_rows)
-    test = Subset(Photos(files, targets, model.backbone, v2.Resize([args.size] * 2)), test_rows)
+    augment = v2.ColorJitter(0.3, 0.3), v2.RandomHorizontalFlip()
+    train = Subset(Photos(files, targets, model, *augment), train_rows)
+    test = Subset(Photos(files, targets, model), test_rows)
     loader = DataLoader(train, args.batch_size, shuffle=True, num_workers=4 * (DEVICE == "cuda"))
 
     criterion, correlation = mlcls.losses.BCELoss(), mlcls.losses.LabelCorrelationLoss()

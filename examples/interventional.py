@@ -9,7 +9,6 @@ import argparse
 from pathlib import Path
 
 import torch
-from PIL import Image, ImageOps
 from torch.utils.data import DataLoader, Subset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
@@ -22,14 +21,9 @@ LEARNING_RATE, BACKBONE_LEARNING_RATE = 3e-4, 5e-4
 CENTER_WEIGHT = 2.0
 
 
-def read_photo(file: str) -> Image.Image:
-    return ImageOps.exif_transpose(Image.open(file)).convert("RGB")
-
-
-def photos(folder: Path, backbone: mlcls.Backbone, *geometry: v2.Transform) -> ImageFolder:
-    to_floats = v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True)
-    transform = v2.Compose([*geometry, *to_floats, v2.Normalize(backbone.mean, backbone.std)])
-    return ImageFolder(folder, transform, loader=read_photo)
+def photos(folder: Path, model: mlcls.Classifier, *augment: v2.Transform) -> ImageFolder:
+    read, *prepare = model.transform().transforms
+    return ImageFolder(folder, v2.Compose([*augment, *prepare]), loader=read)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -52,13 +46,14 @@ def main(arguments: list[str] | None = None) -> None:
         class_names=folder.classes,
         pretrained=args.pretrained,
         img_size=args.size,
+        single_label=True,
         fused_attention=True,
     ).to(DEVICE)
 
     rows = torch.arange(len(folder))
     augment = v2.RandomResizedCrop(args.size, scale=(0.5, 1)), v2.RandomHorizontalFlip()
-    train = Subset(photos(args.photos, model.backbone, *augment), rows[rows % 5 < 4])
-    test = Subset(photos(args.photos, model.backbone, v2.Resize([args.size] * 2)), rows[4::5])
+    train = Subset(photos(args.photos, model, *augment), rows[rows % 5 < 4])
+    test = Subset(photos(args.photos, model), rows[4::5])
     loader = DataLoader(train, args.batch_size, shuffle=True, num_workers=4 * (DEVICE == "cuda"))
 
     cross_entropy = torch.nn.CrossEntropyLoss(label_smoothing=0.1)

@@ -148,6 +148,7 @@ def test_the_interventional_script_learns_and_saves(run, tmp_path):
     printed = run("interventional", "--photos", "pets/train", *SMALL, "--save", tmp_path)
     assert "top-1 accuracy 100.0 on 2 photos" in printed
     assert_tells_the_pets_apart(tmp_path)
+    assert mlcls.Classifier.from_pretrained(tmp_path).single_label
 
 
 def test_the_mladg_script_reads_vectors_and_conceptnet(run, tmp_path):

@@ -117,6 +117,7 @@ def train_model(
         class_names=names,
         pretrained=args.pretrained,
         img_size=args.size,
+        single_label=True,
         fused_attention=args.fused and args.head == "interventional",
     ).to(memory_format=torch.channels_last)
     for name in args.freeze:
