@@ -34,8 +34,16 @@ def create(name: str, pretrained: bool, size: Size | None, options: dict[str, An
             f"expected a name from timm.list_models(), got {name!r}"
             + (f"; did you mean {nearest[0]!r}?" if nearest else "")
         )
-    # This passes the size on only to the models that take one.
-    options = resolve_model_input_args(name, {"img_size": size}, **options)
+    try:  # This passes the size on only to the models that take one.
+        options = resolve_model_input_args(name, {"img_size": size}, **options)
+    except (KeyError, ValueError) as error:
+        if "/" not in name or (":" in name and isinstance(error, ValueError)):
+            raise
+        source = name.split(":", 1)[-1]
+        raise ValueError(
+            f"expected a model of timm, as 'hf-hub:owner/name' or 'local-dir:folder', got "
+            f"{name!r}; for one of transformers, pass 'transformers:{source}'"
+        ) from error
     if not options.get("checkpoint_path"):  # whose classifier must be there to be loaded
         options["num_classes"] = 0
     try:

@@ -134,6 +134,11 @@ def create_head(
 
 
 def registration(name: str) -> Registration:
+    if isinstance(name, type | nn.Module):
+        raise ValueError(
+            "expected the name of a head, got a module or its class; name the class with "
+            "@mlcls.register_head, or join a module to a backbone with Classifier(backbone, head)"
+        )
     check_choice("head", name, _HEADS)
     return _HEADS[name]
 

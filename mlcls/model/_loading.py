@@ -76,7 +76,10 @@ def _check_belong_together(config: Json, metadata: dict[str, str]) -> None:
 
 def _check_given(part: str, module: nn.Module, tensors: Tensors) -> None:
     if not isinstance(module, nn.Module):
-        raise TypeError(f"expected {part} to be a module to fill, got {type(module).__name__}")
+        raise TypeError(
+            f"expected {part} to be a module to fill, got {type(module).__name__}; for a new head, "
+            "load the model and call create_model(model.backbone, name, ...)"
+        )
     try:
         check_fits(part, module, of_part(tensors, part), "in the given module")
     except ValueError as error:

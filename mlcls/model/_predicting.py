@@ -90,7 +90,10 @@ def prepared_batches(
     """The prepared photos, a batch at a time. The next is read while the model runs."""
     check_sizes(batch_size=batch_size)
     if isinstance(photos, str | os.PathLike | Image.Image):
-        raise TypeError("expected a list of photos, got a single one or a folder; pass [photo]")
+        raise TypeError(
+            "expected a list of photos, got a single one or a folder; pass [photo], or "
+            "sorted(Path(folder).glob('*.jpg'))"
+        )
     bar = tqdm(total=length_hint(photos) or None, unit=" photos", disable=not progress)
     remaining = iter(photos)
 

@@ -138,6 +138,8 @@ def test_refuses_other_models_options_and_missing_weights(tmp_path):
     with pytest.raises(ValueError, match="got 'swin'"):
         Backbone(transformers.SwinModel(config))
     tiny_model("dinov2").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="for one of transformers, pass 'transformers:"):
+        Backbone(f"local-dir:{tmp_path}")
     with pytest.raises(TypeError, match=r"options of Dinov2Config.*in_chans"):
         Backbone(f"transformers:{tmp_path}", in_chans=1)
     with pytest.raises(ValueError, match=r"lacks \['encoder.layer.3"):
