@@ -33,7 +33,7 @@ def main(arguments: list[str] | None = None) -> None:
         "--search-all",
         action="store_true",
         help="search the learning rate of ablations and slow heads too; on frozen "
-        " features, also give every row three seeds and all epochs",
+        " features, also give every row three seeds and its full size",
     )
     parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
     options, options.common = parser.parse_known_args(arguments)

@@ -22,13 +22,15 @@ from benchmarks.trainer.frozen import (
     predict,
 )
 from benchmarks.trainer.learning_rates import DINOV2, multi_label_learning_rate
-from benchmarks.trainer.multilabel import label_options, multilabel_parser
+from benchmarks.trainer.multilabel import hide_labels, label_options, multilabel_parser
 from benchmarks.trainer.photos import read_tagged
-from benchmarks.trainer.steps import PlainStep, create_loss
+from benchmarks.trainer.steps import LOSSES, PlainStep, create_loss
 
 EPOCHS = 8
 THREE_SEEDS = ["linear", "avg_pool", "lse_pool"]
+# What a CPU cannot afford to search. DINOv2 has five times the positions of a ResNet.
 SLOW = ["add_gcn", "mladg", "ml_decoder", "query2label"]
+SLOW_ON_DINOV2 = [*SLOW, "csra", "interventional"]
 ADD_GCN_GRAPHS = ["none", "static", "dynamic"]
 MLADG_PARTS = ["smooth", "multi_level", "label_guided", "dynamic_graph"]
 
@@ -43,7 +45,11 @@ class Row:
     loss: str = "bce"
     correlation_weight: float = 0.0
     with_mean_patch: bool = False
+    hidden_as: str | None = None
     epochs: int = EPOCHS
+
+
+PROBE = Row("the probe", "linear", with_mean_patch=True)
 
 
 def tables(options: argparse.Namespace) -> Iterator[str]:
@@ -52,16 +58,20 @@ def tables(options: argparse.Namespace) -> Iterator[str]:
         yield study.heads_table()
         if backbone == DINOV2:
             yield from study.ablation_tables()
+            yield from study.loss_tables()
 
 
-def head_rows(backbone: str) -> list[Row]:
+def narrow(head: str) -> Row:
+    return Row(f"`{head}`, narrow", head, {"width": 128}, epochs=EPOCHS // 2)
+
+
+def head_rows(backbone: str, full_size: bool = False) -> list[Row]:
     """The baseline, then every other head."""
     rows = {name: Row(f"`{name}`", name) for name in ["avg_pool", *mlcls.list_heads()]}
     if backbone != DINOV2:
         return [*rows.values()]
-    for name in ("mladg", "query2label"):
-        rows[name].epochs = EPOCHS // 2
-    return [Row("the probe", "linear", with_mean_patch=True), *rows.values()]
+    rows |= {name: narrow(name) for name in ("mladg", "query2label") if not full_size}
+    return [PROBE, *rows.values()]
 
 
 class Study:
@@ -72,7 +82,7 @@ class Study:
 
     def heads_table(self) -> str:
         results = []
-        for row in head_rows(self.backbone):
+        for row in head_rows(self.backbone, self.options.search_all):
             result, cost = self.tune(row), self.cost(row)
             results.append(replace(result, runs=[run | cost for run in result.runs]))
         columns = {"millions": "Parameters, M", "seconds": "CPU s per epoch"}
@@ -83,7 +93,7 @@ class Study:
         graphs = [Row(f'`graphs="{kind}"`', "add_gcn", {"graphs": kind}) for kind in ADD_GCN_GRAPHS]
         yield self.ablation_table("ADD-GCN's graphs", whole, graphs)
 
-        whole = Row("`mladg`, narrow", "mladg", {"width": 128}, epochs=EPOCHS // 2)
+        whole = Row("`mladg`", "mladg") if self.options.search_all else narrow("mladg")
         parts = [
             replace(whole, name=f"`{part}=False`", options=whole.options | {part: False})
             for part in MLADG_PARTS
@@ -92,6 +102,16 @@ class Study:
 
         with_loss = Row("`cadm` with its loss", "cadm", correlation_weight=0.5)
         yield self.ablation_table("CADM's loss", Row("`cadm`", "cadm"), [with_loss])
+
+    def loss_tables(self) -> Iterator[str]:
+        """On the probe, which is quick enough to search a learning rate for each loss."""
+        losses = [replace(PROBE, name=loss, loss=loss) for loss in LOSSES if loss != "bce"]
+        yield self.table("Losses", [self.tune(row) for row in (PROBE, *losses)])
+        hidden = [
+            replace(PROBE, name=f"hidden labels {kind}", hidden_as=kind)
+            for kind in ("negative", "unknown")
+        ]
+        yield self.table("Half of the labels hidden", [self.tune(row) for row in (PROBE, *hidden)])
 
     def ablation_table(self, title: str, whole: Row, variants: list[Row]) -> str:
         baseline = self.tune(whole)
@@ -103,15 +123,14 @@ class Study:
     def tune(self, row: Row, like: Result | None = None) -> Result:
         """Search the learning rate, unless the head is slow or the row takes that of another."""
         everything = self.options.search_all
-        if everything:
-            row = replace(row, epochs=EPOCHS)
+        slow = row.head in (SLOW_ON_DINOV2 if self.backbone == DINOV2 else SLOW)
         return search(
             row.name,
             lambda lr, seed: self.train(row, lr, seed),
             self.options.out / "frozen" / self.backbone.rpartition("/")[2],
             like.lr if like else multi_label_learning_rate(row.head, self.backbone),
             seeds=3 if everything or (row.head in THREE_SEEDS and not like) else 1,
-            climb=everything or not (like or row.head in SLOW),
+            climb=everything or not (like or slow),
         )
 
     def features(self, row: Row, split: str) -> Features:
@@ -139,6 +158,8 @@ class Study:
 
     def train(self, row: Row, lr: float, seed: int) -> Run:
         train, val, test = (self.features(row, split) for split in self.splits)
+        if row.hidden_as:
+            train.targets = hide_labels(train.targets, 0.5, row.hidden_as)
         torch.manual_seed(seed)
         head, step = self.build(row, train)
         fit_head(head, train, lr, step, epochs=row.epochs, seed=seed)

@@ -132,6 +132,8 @@ def fit_head(
 
     With `weights`, one per photo, an epoch draws its photos by them, with replacement.
     """
+    if len(data) < batch_size:
+        raise ValueError(f"expected a batch of {batch_size} photos or more, got {len(data)}")
     optimizer = torch.optim.AdamW(
         mlcls.Classifier(nn.Identity(), head.to(DEVICE).train()).param_groups(lr), fused=True
     )
