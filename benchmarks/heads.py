@@ -1,6 +1,7 @@
 """Each head's size, FLOPs and share of a training step: `python -m benchmarks.heads`."""
 
 import statistics
+from copy import deepcopy
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ def head_step(head: torch.nn.Module, stages: list[Tensor]) -> Work:
 def forward_gigaflops(head: torch.nn.Module, stages: list[Tensor]) -> float:
     # The counter does not see inside the CPU's fused attention.
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        head(stages if len(stages) > 1 else stages[0])
+        deepcopy(head).eval()(stages if len(stages) > 1 else stages[0])
     return counter.get_total_flops() / len(stages[0]) / 1e9
 
 

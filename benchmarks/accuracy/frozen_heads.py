@@ -86,7 +86,7 @@ class Study:
             result, cost = self.tune(row), self.cost(row)
             results.append(replace(result, runs=[run | cost for run in result.runs]))
         columns = {"millions": "Parameters, M", "seconds": "CPU s per epoch"}
-        return self.table(self.backbone, results, **columns)
+        return self.table(f"Heads on {self.backbone}", results, **columns)
 
     def ablation_tables(self) -> Iterator[str]:
         whole = Row("`add_gcn`", "add_gcn")

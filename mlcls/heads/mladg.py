@@ -59,7 +59,7 @@ class MLADGHead(nn.Module):
         label_guided: `False` leaves h out, the second.
         dynamic_graph: `False` runs the graph attention on g alone and joins the image afterwards,
             so that all images share one graph, the third.
-        smooth: `False` leaves the 3×3 mean out, which suits the sharp patches of a transformer.
+        smooth: `False` leaves the 3×3 mean out, which blurs the sharp patches of a transformer.
         dropout: The share of channels dropped from each stage and from v.
         prior: The share of images with a label, as one number or one per class.
         detach_weight: Keep the head's weights out of the gradient of a loss on `maps`.
