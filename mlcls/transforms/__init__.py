@@ -1,4 +1,4 @@
-"""Views of a batch: transforms of images and their maps, crops guided by attention, and mixing."""
+"""Views of a batch: transforms of images and their maps, crops guided by attention, and mixup."""
 
 from mlcls.transforms.affine import RandomAffine
 from mlcls.transforms.attention import attention_crop, attention_erase, mean_attention_crop
@@ -11,7 +11,7 @@ from mlcls.transforms.geometric import (
     Translate,
     VerticalFlip,
 )
-from mlcls.transforms.mixing import mixup, splice_mix
+from mlcls.transforms.mixing import mixup
 
 __all__ = [
     "Compose",
@@ -27,5 +27,4 @@ __all__ = [
     "attention_erase",
     "mean_attention_crop",
     "mixup",
-    "splice_mix",
 ]

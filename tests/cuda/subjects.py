@@ -25,10 +25,7 @@ EXCEPTIONS = {
     "RandomAffine": {NONDETERMINISTIC: {"grid_sampler_2d_backward"}},
     "consistency under RandomAffine": {NONDETERMINISTIC: {"grid_sampler_2d_backward"}},
     # Only for a gradient that is to reach the images, which training does not ask for.
-    **{
-        name: {NONDETERMINISTIC: {"_upsample_bilinear2d_aa_backward"}}
-        for name in ("Scale", "splice_mix", "splice_mix with options")
-    },
+    "Scale": {NONDETERMINISTIC: {"_upsample_bilinear2d_aa_backward"}},
 }
 
 BATCH, CLASSES = 4, 5
