@@ -39,6 +39,7 @@ nav:
       - tables.md
       - labels.md
       - label-files.md
+      - imperfect-labels.md
       - metrics.md
       - thresholds.md
       - cam.md

@@ -7,10 +7,15 @@ to an option, choose a new folder.
 import argparse
 from pathlib import Path
 
-from benchmarks.accuracy import birds, frozen_heads, last_stage
+from benchmarks.accuracy import birds, frozen_heads, imperfect_labels, last_stage
 from benchmarks.trainer.learning_rates import DINOV2, RESNET
 
-STUDIES = {"frozen": frozen_heads, "last-stage": last_stage, "birds": birds}
+STUDIES = {
+    "frozen": frozen_heads,
+    "imperfect": imperfect_labels,
+    "last-stage": last_stage,
+    "birds": birds,
+}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -38,7 +43,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
     options, options.common = parser.parse_known_args(arguments)
     for name in options.only:
-        folder = {"frozen": options.coco, "birds": options.birds}.get(name, "VOCdevkit")
+        folders = {"frozen": options.coco, "imperfect": options.coco, "birds": options.birds}
+        folder = folders.get(name, "VOCdevkit")
         if not (options.data / folder).is_dir():
             parser.error(f"no {folder} in {options.data}; correct --data, or choose with --only")
     for name in options.only:
