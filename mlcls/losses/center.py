@@ -119,7 +119,9 @@ def _move_centers(centers: Tensor, parts: Tensor, target: Tensor, momentum: floa
 def _move_shared_centers(
     centers: Tensor, parts: Tensor, target: Tensor, momentum: float, group_name: str | None
 ) -> None:
-    group = None if group_name is None else dist.distributed_c10d._resolve_process_group(group_name)
+    group = None
+    if group_name is not None:
+        group = dist.distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
     parts, target = concatenate_ranks(parts, target, group=group)
     _move_centers(centers, parts, target, momentum)
 
