@@ -43,6 +43,7 @@ nav:
       - metrics.md
       - thresholds.md
       - cam.md
+      - localize.md
       - transforms.md
       - figures.md
       - predicting.md

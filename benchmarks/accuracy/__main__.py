@@ -7,7 +7,7 @@ to an option, choose a new folder.
 import argparse
 from pathlib import Path
 
-from benchmarks.accuracy import birds, frozen_heads, imperfect_labels, last_stage
+from benchmarks.accuracy import birds, frozen_heads, imperfect_labels, last_stage, localization
 from benchmarks.trainer.learning_rates import DINOV2, RESNET
 
 STUDIES = {
@@ -15,6 +15,7 @@ STUDIES = {
     "imperfect": imperfect_labels,
     "last-stage": last_stage,
     "birds": birds,
+    "localization": localization,
 }
 
 
