@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torchvision.ops import box_area
 from torchvision.transforms import Compose
 
 from mlcls import localize
@@ -15,6 +16,9 @@ from mlcls.localize._maps import to_unit_range
 from mlcls.metrics._regions import check_threshold, require_scipy
 from mlcls.model._photos import Photo
 from mlcls.model._predicting import decide, prepared_batches
+
+# Refining leaves specks along edges. A box below this share of the input's area is one.
+_SPECK = 0.005
 
 
 class _Framed(NamedTuple):
@@ -80,6 +84,7 @@ def _boxes(
     (found,) = localize.boxes(
         maps.cpu(), threshold=threshold, image_size=maps.shape[2:], classes=classes
     )
+    found = _without_specks(found, _SPECK * maps.shape[2] * maps.shape[3])
     corners, scores, probability = found["boxes"].double(), found["scores"], dict(labels)
     corners += corners.new_tensor([left, top] * 2)
     corners *= corners.new_tensor(photo.size[::-1] * 2)
@@ -87,6 +92,13 @@ def _boxes(
     scores *= scores.new_tensor([probability[k] for k in found["labels"].tolist()])
     order = scores.argsort(descending=True, stable=True)
     return {key: value[order] for key, value in (found | {"boxes": corners.float()}).items()}
+
+
+def _without_specks(found: dict[str, Tensor], least_area: float) -> dict[str, Tensor]:
+    """Each label's best box, however small, and its other boxes of at least this area."""
+    labels, keep = found["labels"].tolist(), box_area(found["boxes"]) >= least_area
+    keep[[labels.index(label) for label in set(labels)]] = True
+    return {key: value[keep] for key, value in found.items()}
 
 
 def _shown_part(resized: int, side: int) -> tuple[slice, int]:

@@ -39,6 +39,14 @@ def test_boxes_are_in_the_photos_pixels_whatever_the_resizing(crop_mode, crop_pc
     torch.testing.assert_close(found["boxes"], torch.tensor([RED, GREEN]).float(), atol=2, rtol=0)
 
 
+def test_a_speck_is_dropped_unless_it_is_its_labels_best_box():
+    picture = photo((128, 96), **{"#f00": (0, 0, 40, 40), "#e00": (60, 0, 62, 2)})
+    picture.paste("#0f0", (90, 90, 92, 92))
+    picture.paste("#d00", (60, 50, 80, 70))
+    (found,) = colour_finder().locate([picture], progress=False, **ONE_VIEW)
+    assert sorted(found["boxes"].tolist()) == [[0, 0, 40, 40], [60, 50, 80, 70], [90, 90, 92, 92]]
+
+
 def test_padding_holds_no_box():
     model = colour_finder(crop_mode="border")
     model.backbone.mean = (1, 0, 0)  # red padding, brighter than anything in the photo
