@@ -1,4 +1,4 @@
-"""Train ADD-GCN from scratch on synthetic scenes, score it, and draw where it finds each label."""
+"""Train a small model from scratch on synthetic scenes, score it, and draw where it finds each label."""
 
 import argparse
 from collections.abc import Callable
@@ -66,7 +66,9 @@ def main(arguments: list[str] | None = None) -> None:
     torch.manual_seed(0)
     train, test = make_scenes(2000), make_scenes(400)
 
-    model = mlcls.Classifier(small_trunk(), mlcls.create_head("add_gcn", 48, len(NAMES), width=32))
+    model = mlcls.Classifier(
+        small_trunk(), mlcls.create_head("lse_pool", 48, len(NAMES), context=False)
+    )
     fit(model, plain_step, train, args.steps)
 
     with torch.no_grad():

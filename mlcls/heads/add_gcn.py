@@ -70,6 +70,8 @@ class ADDGCNHead(nn.Module):
         torch.Size([2, 5, 5])
     """
 
+    # The graphs can raise a logit whose whole map is negative, so 0 marks nothing in a map.
+    maps_have_offset = True
     detach_weight = False  # for pickles of release 0.1
 
     def __init__(

@@ -34,7 +34,8 @@ def class_maps(
         M = (F − min F) / (max F − min F)
 
     A map that is flat, or nowhere positive, becomes 0. Every other map peaks at 1, even that of an
-    absent class, so choose the classes by their logits or by the known labels.
+    absent class, so choose the classes by their logits or by the known labels. If the head's
+    `maps_have_offset` is true, as for `add_gcn`, each view's minimum is taken off before the ReLU.
 
     The model runs in eval mode, one view at a time, and is left in the mode it was in. Only the
     chosen classes' maps are enlarged.
@@ -77,6 +78,8 @@ def class_maps(
             for mirrored in (False, True) if flip else (False,):
                 maps = _maps_of_view(model, view.flip(-1) if mirrored else view, classes, scale)
                 maps = at_least_float32(maps.flip(-1) if mirrored else maps)
+                if getattr(getattr(model, "head", None), "maps_have_offset", False):
+                    maps = maps - maps.amin((2, 3), keepdim=True)
                 fused += resized(maps, size).relu()
     return to_unit_range(fused)
 

@@ -167,3 +167,14 @@ def test_bad_models_and_images():
         class_maps(images, classifier())
     with pytest.raises(TypeError, match="float images"):
         class_maps(classifier(), images.byte())
+
+
+def test_add_gcn_has_maps_even_where_all_its_scores_are_negative():
+    model = mlcls.Classifier(nn.Identity(), randomised(mlcls.create_head("add_gcn", 3, 2))).eval()
+    model.head.map_bias.data -= 100
+    images = torch.randn(2, 3, 5, 7, dtype=torch.float64)
+    raw = model(images).maps.detach()
+    assert raw.max() < 0
+    lifted = raw - raw.amin((2, 3), keepdim=True)
+    expected = lifted / lifted.amax((2, 3), keepdim=True)
+    torch.testing.assert_close(class_maps(model, images, scales=[1], flip=False), expected)
