@@ -1,4 +1,4 @@
-"""Train a small model from scratch on synthetic scenes, score it, and draw where it finds each label."""
+"""Train ADD-GCN from scratch on synthetic scenes, score it, and draw where it finds each label."""
 
 import argparse
 from collections.abc import Callable
@@ -66,15 +66,15 @@ def main(arguments: list[str] | None = None) -> None:
     torch.manual_seed(0)
     train, test = make_scenes(2000), make_scenes(400)
 
-    model = mlcls.Classifier(
-        small_trunk(), mlcls.create_head("lse_pool", 48, len(NAMES), context=False)
-    )
+    model = mlcls.Classifier(small_trunk(), mlcls.create_head("add_gcn", 48, len(NAMES), width=32))
     fit(model, plain_step, train, args.steps)
 
     with torch.no_grad():
         logits = model(test.images).logits
     print(f"\n{metrics.multilabel_metrics(logits, test.targets)}\n")
 
+    # Trained from scratch, these maps do cross 0 at the objects, so that is the better floor.
+    model.head.maps_have_offset = False
     predicted = (logits > 0)[..., None, None]
     maps = localize.class_maps(model, test.images, scales=[1]) * predicted
     refined = localize.refine(maps, test.images)
