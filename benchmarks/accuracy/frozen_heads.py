@@ -70,7 +70,8 @@ def head_rows(backbone: str, full_size: bool = False) -> list[Row]:
     rows = {name: Row(f"`{name}`", name) for name in ["avg_pool", *mlcls.list_heads()]}
     if backbone != DINOV2:
         return [*rows.values()]
-    rows |= {name: narrow(name) for name in ("mladg", "query2label") if not full_size}
+    if not full_size:
+        rows["query2label"] = narrow("query2label")
     return [PROBE, *rows.values()]
 
 
