@@ -33,12 +33,10 @@ class SizesSeen:
         self.compiled: tuple[bool, Size] | None = None
 
     def add(self, height: int, width: int, training: bool) -> None:
-        if torch.compiler.is_exporting():
-            return
-        if torch.compiler.is_compiling():  # Hashing a size would tie the graph to it.
+        if torch.compiler.is_dynamo_compiling():  # Hashing a size would tie the graph to it.
             if training:
                 self.compiled = training, (height, width)
-        elif isinstance(height, int) and isinstance(width, int):  # not under a tracer
+        elif not torch.compiler.is_exporting() and type(height) is type(width) is int:  # no tracer
             self.eager.add((training, (height, width)))
 
     def instead_of(self, size: Size) -> list[Size]:

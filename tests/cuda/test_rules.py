@@ -107,6 +107,8 @@ def test_a_rule_fires_on_the_cpu(name):
 @needs_cuda_build
 @pytest.mark.parametrize("name", ON_FAKE_CUDA)
 def test_a_rule_fires_on_fake_tensors(name):
+    if name == "literal" and torch.__version__ < "2.14" and not torch.cuda.is_available():
+        pytest.skip("older torch calls the driver for a literal, even a fake one")
     rule, fault, harmless = ON_FAKE_CUDA[name]
     with fake_cuda():
         features = torch.empty(2, 3, device="cuda")
