@@ -20,6 +20,8 @@ from mlcls.backbone._probing import (
 )
 from mlcls.backbone._sizes import SizesSeen, height_and_width
 
+WHOLE_PHOTO = {"interpolation": "bilinear", "crop_pct": 1.0, "crop_mode": "squash"}
+
 # Past this, a model that takes any size is tried on a small image, which tells as much.
 _LARGEST_TRIAL_SIDE = 1024
 _SMALL_TRIAL_SIDE = 448  # a multiple of the usual strides, patches and windows
@@ -103,7 +105,7 @@ class Backbone(nn.Module):
         self.input_size: tuple[int, int, int] = (in_chans, height, width)
         self.mean = _per_channel(own["mean"], in_chans)
         self.std = _per_channel(own["std"], in_chans)
-        self.resizing = {"interpolation": "bilinear", "crop_pct": 1.0, "crop_mode": "squash"}
+        self.resizing = dict(WHOLE_PHOTO)
         self.num_stages = num_stages
         self.embedding = embedding
         self._sizes_seen = SizesSeen(chosen=size is not None)

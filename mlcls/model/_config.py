@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_choice
 from mlcls.backbone import Backbone, _timm, _transformers, insert_fused_attention
+from mlcls.backbone._backbone import WHOLE_PHOTO
 from mlcls.backbone._insertion import inserted_attention
 from mlcls.heads._registry import create_head, list_heads, recipe_of, registration
 from mlcls.layers import FusedAttention
@@ -25,8 +26,6 @@ MAX_EDITED_SIDE = 2048
 
 Json = dict[str, Any]
 Tensors = dict[str, Tensor]
-
-_WHOLE_PHOTO = {"interpolation": "bilinear", "crop_pct": 1.0, "crop_mode": "squash"}
 
 
 def describe_backbone(backbone: Backbone, tensors: Tensors) -> Json:
@@ -87,12 +86,12 @@ def describe_preprocessing(trunk: Any) -> Json | None:
     """What any trunk states in its `input_size`, `mean`, `std` and, if it has one, `resizing`."""
     if not all(hasattr(trunk, name) for name in ("input_size", "mean", "std")):
         return None
-    resizing = _WHOLE_PHOTO | getattr(trunk, "resizing", {})
+    resizing = WHOLE_PHOTO | getattr(trunk, "resizing", {})
     preprocessing = {
         "input_size": [int(side) for side in trunk.input_size],
         "mean": [float(value) for value in trunk.mean],
         "std": [float(value) for value in trunk.std],
-        **{key: resizing[key] for key in _WHOLE_PHOTO},
+        **{key: resizing[key] for key in WHOLE_PHOTO},
     }
     check_preprocessing(preprocessing, MAX_SIDE)
     return preprocessing
@@ -101,7 +100,7 @@ def describe_preprocessing(trunk: Any) -> Json | None:
 def apply_preprocessing(trunk: Any, preprocessing: Json) -> None:
     for name in ("input_size", "mean", "std"):
         setattr(trunk, name, tuple(preprocessing[name]))
-    trunk.resizing = {key: preprocessing[key] for key in _WHOLE_PHOTO}
+    trunk.resizing = {key: preprocessing[key] for key in WHOLE_PHOTO}
 
 
 def check_preprocessing(preprocessing: Json, max_side: int) -> None:
