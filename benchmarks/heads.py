@@ -18,7 +18,7 @@ from benchmarks.measure import (
     table_head,
     table_row,
 )
-from mlcls.heads._registry import registration
+from mlcls.heads.registry import registration
 
 BATCH, SIZE, CLASSES = 8, 448, 80
 

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 
-from mlcls.heads._registry import Recipe, create_head, registration, sample_features
+from mlcls.heads.registry import Recipe, create_head, registration, sample_features
 from mlcls.model import Classifier
 
 __all__ = ["check_head"]

@@ -8,7 +8,12 @@ settings.load_profile("quick")
 # The tensors are tiny, and the suite runs one worker per core.
 torch.set_num_threads(1)
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+def pytest_collection_modifyitems(config, items):
+    if not torch.cuda.is_available():
+        on_gpu = [item for item in items if item.get_closest_marker("cuda")]
+        items[:] = [item for item in items if not item.get_closest_marker("cuda")]
+        config.hook.pytest_deselected(items=on_gpu)
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +21,8 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
-    return torch.device(request.param)
+    # Convolutions use TF32 by default, whose ten bits are too few to compare with the CPU.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield torch.device(request.param)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import timm
 
-from mlcls.heads import _registry
+from mlcls.heads import registry
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.S | re.M)
@@ -26,7 +26,7 @@ def test_page_runs(page, tmp_path, monkeypatch):
         return create_model(*arguments, **options)
 
     monkeypatch.setattr(timm, "create_model", without_download)
-    monkeypatch.setattr(_registry, "_HEADS", dict(_registry._HEADS))
+    monkeypatch.setattr(registry, "_HEADS", dict(registry._HEADS))
     monkeypatch.chdir(tmp_path)
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
     blocks = list(BLOCK.finditer(text))

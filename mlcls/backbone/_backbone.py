@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_shape, check_sizes
 from mlcls.backbone import _timm, _transformers
-from mlcls.backbone._depth import depths, hold_frozen
-from mlcls.backbone._probing import (
+from mlcls.backbone._sizes import SizesSeen, height_and_width
+from mlcls.backbone.depth import depths, hold_frozen
+from mlcls.backbone.probing import (
     LOST_LAYERS,
     Removed,
     drop_unused,
@@ -18,7 +19,6 @@ from mlcls.backbone._probing import (
     sample_image,
     tracing,
 )
-from mlcls.backbone._sizes import SizesSeen, height_and_width
 
 WHOLE_PHOTO = {"interpolation": "bilinear", "crop_pct": 1.0, "crop_mode": "squash"}
 

@@ -13,9 +13,9 @@ from timm.data import resolve_model_data_config
 from timm.models import get_model_args, get_model_input_config, resolve_model_input_args
 from torch import Tensor, nn
 
-from mlcls.backbone._depth import plain_name
-from mlcls.backbone._layout import is_shuffled, to_nchw
 from mlcls.backbone._sizes import Size
+from mlcls.backbone.depth import plain_name
+from mlcls.backbone.layout import is_shuffled, to_nchw
 
 # Options with which timm would read, fetch or place something, rather than shape the model.
 _LOADER_PREFIXES = ("pretrained", "checkpoint", "cache_dir", "model_", "device", "dtype")

@@ -14,8 +14,8 @@ from timm.data import (
 )
 from torch import Tensor, nn
 
-from mlcls.backbone._probing import LOST_LAYERS
 from mlcls.backbone._sizes import Size
+from mlcls.backbone.probing import LOST_LAYERS
 
 PREFIX = "transformers:"
 

@@ -8,10 +8,11 @@ from timm.models import get_model_input_config
 from torch import Tensor, nn
 
 from mlcls._checks import check_shape
-from mlcls.backbone._layout import is_shuffled, to_nchw
-from mlcls.backbone._probing import probing, sample_image
+from mlcls.backbone.layout import is_shuffled, to_nchw
+from mlcls.backbone.probing import probing, sample_image
 from mlcls.cam._head_probe import forward_ends_in_head, maps_are_exact, modules_of_head
 from mlcls.cam._linear_head import CLASSIFIERS, class_maps, head_layers, modules_named
+from mlcls.cam.classes import class_indices
 
 
 class CAMOutput(NamedTuple):
@@ -83,7 +84,7 @@ class CAM(nn.Module):
         check_shape("images", images, "B", "C", "H", "W", hint="pass a batch, such as image[None]")
         self._check_still_exact()
         layers = head_layers(self.model, self._head)
-        chosen = None if classes is None else _indices(classes, images, len(layers[-1].weight))
+        chosen = None if classes is None else class_indices(classes, images, len(layers[-1].weight))
         features, grid = self._features(images)
         logits = self.model.forward_head(features)
         nchw = to_nchw(self.model, features, grid)
@@ -161,18 +162,3 @@ class CAM(nn.Module):
             "maps use Grad-CAM (the grad-cam package). For exact ones, train a new head on it: "
             'mlcls.create_model(model, head="avg_pool", num_classes=...)'
         )
-
-
-def _indices(classes: Sequence[int] | Tensor, images: Tensor, count: int) -> Tensor:
-    """Class indices on the images' device. Only those that come as a tensor are checked there."""
-    rule = f"expected classes to be indices from 0 to {count - 1}"
-    if not isinstance(classes, Tensor):
-        if isinstance(classes, (int, str)) or not all(k in range(count) for k in classes):
-            raise ValueError(f"{rule}, in a list or a tensor, got {classes!r}")
-        classes = torch.tensor(classes, device="cpu")
-    if classes.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{rule}, got {classes.dtype}; for a mask, pass mask.nonzero()[:, 0]")
-    if classes.ndim != 1:
-        check_shape("classes", classes, images.shape[0], "C", hint="or (C,) for all images alike")
-    torch._assert_async(((classes >= 0) & (classes < count)).all(), rule)
-    return classes.to(images.device, non_blocking=classes.device.type == "cpu")

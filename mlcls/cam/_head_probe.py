@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from mlcls.backbone._layout import to_nchw
-from mlcls.backbone._probing import probing
+from mlcls.backbone.layout import to_nchw
+from mlcls.backbone.probing import probing
 from mlcls.cam._linear_head import CLASSIFIERS, class_maps, head_layers
 
 _TRIAL_BATCH = 4

@@ -1,6 +1,6 @@
 """Heads, which turn a feature map (B, D, H, W) into a named tuple that starts with `logits`."""
 
-from mlcls.heads._registry import create_head, list_heads, register_head
+from mlcls.heads.registry import create_head, list_heads, register_head
 
 # Importing a head registers it, so this is the order of `list_heads()`.
 # isort: off

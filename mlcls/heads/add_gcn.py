@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from mlcls._checks import check_choice, check_features, check_sizes
 from mlcls._precision import autocast_off
 from mlcls.heads._maps import drops, no_maps, weight_for_maps
-from mlcls.heads._registry import register_head
+from mlcls.heads.registry import register_head
 from mlcls.layers import ClassActivationMap, DynamicGraphConv, SemanticAttention, StaticGraphConv
-from mlcls.layers._dense_graph import check_dense_graph_fits
-from mlcls.layers._positions import score_positions
 from mlcls.layers.classifier import ClassWiseLinear, Prior, prior_bias
+from mlcls.layers.dense_graph import check_dense_graph_fits
+from mlcls.layers.positions import score_positions
 
 Graphs = Literal[
     "static_dynamic", "dynamic_static", "static", "dynamic", "add", "multiply", "concat", "none"
@@ -72,7 +72,6 @@ class ADDGCNHead(nn.Module):
 
     # The graphs can raise a logit whose whole map is negative, so 0 marks nothing in a map.
     maps_have_offset = True
-    detach_weight = False  # for pickles of release 0.1
 
     def __init__(
         self,

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from mlcls._checks import check_features, check_sizes
 from mlcls._precision import at_least_float32
 from mlcls.heads._maps import drops, weight_for_maps
-from mlcls.heads._registry import register_head
+from mlcls.heads.registry import register_head
 from mlcls.layers import ClassActivationMap
-from mlcls.layers._positions import score_positions
 from mlcls.layers.classifier import Prior, prior_bias
+from mlcls.layers.positions import score_positions
 
 
 class CADMOutput(NamedTuple):
@@ -60,8 +60,6 @@ class CADMHead(nn.Module):
         >>> CADMHead(64, 5)(torch.randn(2, 64, 7, 9)).label_vectors.shape
         torch.Size([2, 5, 128])
     """
-
-    detach_weight = False  # for pickles of release 0.1
 
     def __init__(
         self,

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from mlcls._checks import check_features, check_sizes
 from mlcls._precision import at_least_float32
 from mlcls.heads._maps import drops, no_maps, weight_for_maps
-from mlcls.heads._registry import register_head
-from mlcls.layers._positions import score_positions
+from mlcls.heads.registry import register_head
 from mlcls.layers.classifier import Prior, prior_bias, small_weight
+from mlcls.layers.positions import score_positions
 
 _TEMPERATURES = {
     1: (1,),
@@ -65,8 +65,6 @@ class CSRAHead(nn.Module):
         >>> CSRAHead(64, 5, num_heads=2)(torch.randn(2, 64, 7, 7)).logits.shape
         torch.Size([2, 5])
     """
-
-    detach_weight, unit_weights = False, True  # for pickles of release 0.1
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlcls._checks import check_sizes
-from mlcls.heads._registry import register_head
+from mlcls.heads.registry import register_head
 from mlcls.layers import BilinearAttentionPool, InterventionalAttention
 from mlcls.layers.classifier import Prior, prior_bias, small_weight
 from mlcls.layers.interventional_attention import Intervention

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_shape, check_sizes
-from mlcls.heads._registry import register_head
+from mlcls.heads.registry import register_head
 from mlcls.layers.classifier import Prior, prior_bias, small_weight
 
 

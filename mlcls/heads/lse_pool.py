@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from mlcls._checks import check_features, check_sizes
 from mlcls._precision import at_least_float32
 from mlcls.heads._maps import drops, no_maps, weight_for_maps
-from mlcls.heads._registry import register_head
-from mlcls.layers._positions import score_positions
+from mlcls.heads.registry import register_head
 from mlcls.layers.classifier import Prior, prior_bias, small_weight
+from mlcls.layers.positions import score_positions
 
 
 class LSEPoolOutput(NamedTuple):

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from mlcls._checks import check_features, check_sizes
 from mlcls.heads._label_gcn import LabelGCN
 from mlcls.heads._maps import no_maps, weight_for_maps
-from mlcls.heads._registry import register_head
+from mlcls.heads.registry import register_head
 from mlcls.labels import normalize_graph, reweight_graph, threshold_graph
-from mlcls.layers._dense_graph import check_dense_graph_fits, private_graph
-from mlcls.layers._positions import score_positions
 from mlcls.layers.classifier import Prior, prior_bias
+from mlcls.layers.dense_graph import check_dense_graph_fits, private_graph
+from mlcls.layers.positions import score_positions
 
 
 class MLGCNOutput(NamedTuple):
@@ -58,8 +58,6 @@ class MLGCNHead(nn.Module):
         >>> head(torch.randn(2, 64, 7, 7)).logits.shape
         torch.Size([2, 5])
     """
-
-    detach_weight = False  # for pickles of release 0.1
 
     def __init__(
         self,

@@ -11,12 +11,12 @@ from torch.func import functional_call
 from mlcls._checks import check_sizes
 from mlcls.heads._label_gcn import LabelGCN
 from mlcls.heads._maps import drops, no_maps, weight_for_maps
-from mlcls.heads._registry import register_head
+from mlcls.heads.registry import register_head
 from mlcls.labels import normalize_graph
 from mlcls.layers import ClassAttention, GraphAttention, LabelGuidedAttention, MultiLevelAttention
-from mlcls.layers._dense_graph import check_dense_graph_fits, private_graph
-from mlcls.layers._positions import score_positions
 from mlcls.layers.classifier import ClassWiseLinear, Prior
+from mlcls.layers.dense_graph import check_dense_graph_fits, private_graph
+from mlcls.layers.positions import score_positions
 
 
 class MLADGOutput(NamedTuple):
@@ -73,8 +73,6 @@ class MLADGHead(nn.Module):
         >>> MLADGHead([32, 64], 5, graph=torch.rand(5, 5))(stages).maps.shape
         torch.Size([2, 5, 7, 7])
     """
-
-    detach_weight, smooth = False, True  # for pickles of release 0.1
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_features
 from mlcls.heads._maps import no_maps
-from mlcls.heads._registry import register_head
+from mlcls.heads.registry import register_head
 from mlcls.layers import ClassActivationMap
 from mlcls.layers.classifier import Prior, prior_bias
 

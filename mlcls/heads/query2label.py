@@ -7,7 +7,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_sizes
-from mlcls.heads._registry import register_head
+from mlcls.heads.registry import register_head
 from mlcls.layers.classifier import ClassWiseLinear, Prior
 from mlcls.layers.cross_attention import CrossAttention
 

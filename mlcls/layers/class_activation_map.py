@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_sizes
-from mlcls.layers._positions import score_positions
 from mlcls.layers.classifier import small_weight
+from mlcls.layers.positions import score_positions
 
 
 class ClassActivationMap(nn.Module):

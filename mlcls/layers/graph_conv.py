@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlcls._checks import check_shape, check_sizes
-from mlcls.layers._dense_graph import check_dense_graph_fits
+from mlcls.layers.dense_graph import check_dense_graph_fits
 
 _SLOPE = 0.2
 

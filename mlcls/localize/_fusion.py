@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_shape
 from mlcls._precision import at_least_float32
-from mlcls.backbone._backbone import inner_backbone
-from mlcls.backbone._probing import evaluating
-from mlcls.cam._cam import CAM, _indices
-from mlcls.localize._maps import resized, to_unit_range
+from mlcls.backbone import inner_backbone
+from mlcls.backbone.probing import evaluating
+from mlcls.cam import CAM
+from mlcls.cam.classes import class_indices
+from mlcls.localize.maps import resized, to_unit_range
 
 Classes = Sequence[int] | Tensor | None
 MAX_SCALE = 8
@@ -139,5 +140,5 @@ def _maps(model: Any, images: Tensor, classes: Classes) -> Tensor:
     check_shape("the model's maps", maps, len(images), "K", "h", "w")
     if classes is None:
         return maps
-    chosen = _indices(classes, images, maps.shape[1]).expand(len(images), -1)
+    chosen = class_indices(classes, images, maps.shape[1]).expand(len(images), -1)
     return maps[torch.arange(len(images), device=maps.device)[:, None], chosen]

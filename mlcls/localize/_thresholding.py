@@ -6,10 +6,10 @@ from torch import Tensor
 
 from mlcls._checks import check_shape
 from mlcls._precision import at_least_float32
-from mlcls.metrics._boxes import Classes, ImageSize, classes_of_maps, image_sizes
-from mlcls.metrics._regions import check_threshold, is_flat, require_scipy
-from mlcls.metrics._rows import check_scores
+from mlcls.metrics.boxes import Classes, ImageSize, classes_of_maps, image_sizes
 from mlcls.metrics.mask_accuracy import BACKGROUND
+from mlcls.metrics.regions import check_threshold, is_flat, require_scipy
+from mlcls.metrics.rows import check_scores
 
 
 def boxes(

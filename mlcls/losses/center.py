@@ -46,7 +46,6 @@ class CenterLoss(Loss):
     """
 
     centers: Tensor
-    _group_name: str | None = None
 
     def __init__(
         self,
@@ -61,6 +60,7 @@ class CenterLoss(Loss):
         check_sizes(num_classes=num_classes, num_features=num_features)
         if not 0 <= momentum <= 1:
             raise ValueError(f"expected momentum in [0, 1], got {momentum}")
+        self._group_name: str | None = None
         if group is not None:
             if not isinstance(group, dist.ProcessGroup):
                 raise TypeError(

@@ -61,9 +61,6 @@ class AttentionConsistencyLoss(TargetLoss):
         (tensor(0.), tensor(0.5000))
     """
 
-    distance: Distance = "squared"
-    normalize = False
-
     def __init__(
         self,
         transform: ViewTransform,

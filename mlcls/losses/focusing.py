@@ -35,8 +35,6 @@ class AsymmetricLoss(PerLabelLoss):
         tensor(0.6931)
     """
 
-    detach_focus = False
-
     def __init__(
         self,
         *,

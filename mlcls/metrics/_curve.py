@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlcls.metrics._rows import NEGATIVE, POSITIVE, Block
+from mlcls.metrics.rows import NEGATIVE, POSITIVE, Block
 
 
 class Curve(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlcls.metrics._rows import Block
+from mlcls.metrics.rows import Block
 
 
 def drop_repeats(parts: Sequence[tuple[Block, np.ndarray]]) -> tuple[list[Block], np.ndarray]:

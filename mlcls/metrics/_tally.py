@@ -5,7 +5,7 @@ import numpy as np
 from mlcls._checks import check_shape
 from mlcls._distributed import gather_items
 from mlcls.metrics._arrays import Array, to_host, to_tensor
-from mlcls.metrics._rows import check_scores
+from mlcls.metrics.rows import check_scores
 
 # Sums of floats can overshoot [0, 1] by a rounding.
 SLACK = 1e-5

@@ -11,9 +11,11 @@ from mlcls._checks import check_shape, check_sizes
 from mlcls._distributed import gather_items
 from mlcls._targets import check_ignore_index
 from mlcls.metrics._arrays import Array, to_tensor
-from mlcls.metrics._decisions import Threshold, per_class_thresholds
 from mlcls.metrics._repeats import drop_repeats
-from mlcls.metrics._rows import (
+from mlcls.metrics.cuts import Threshold, per_class_thresholds
+from mlcls.metrics.ranking import Variant
+from mlcls.metrics.report import Report
+from mlcls.metrics.rows import (
     UNKNOWN,
     Block,
     check_any_image,
@@ -22,8 +24,6 @@ from mlcls.metrics._rows import (
     encode,
     rows_per_block,
 )
-from mlcls.metrics.ranking import Variant
-from mlcls.metrics.report import Report
 from mlcls.metrics.summary import Options, summarize
 
 MERGE_BATCHES, MERGE_SCORES = 256, 2**21

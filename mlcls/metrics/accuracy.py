@@ -4,7 +4,7 @@ import numpy as np
 
 from mlcls._checks import also_spelled, check_shape, check_sizes
 from mlcls.metrics._arrays import Array, to_host, to_tensor
-from mlcls.metrics._rows import check_scores, class_indices
+from mlcls.metrics.rows import check_scores, class_indices
 
 
 @also_spelled(k="top_k")

@@ -11,8 +11,8 @@ from torch import Tensor
 from mlcls._checks import check_shape, check_sizes
 from mlcls.metrics._arrays import Array, to_tensor
 from mlcls.metrics._curve import count_from
-from mlcls.metrics._rows import POSITIVE, UNKNOWN, Block, by_class, checked_pair, to_blocks
 from mlcls.metrics.ranking import ap_by_class
+from mlcls.metrics.rows import POSITIVE, UNKNOWN, Block, by_class, checked_pair, to_blocks
 
 RESAMPLES_AT_ONCE = 64
 

@@ -7,9 +7,9 @@ import torch
 from torchvision.ops import box_iou
 
 from mlcls.metrics._arrays import Array
-from mlcls.metrics._boxes import Classes, ImageSize, classes_of_maps, image_sizes, true_boxes
-from mlcls.metrics._regions import check_threshold, regions, require_scipy
 from mlcls.metrics._tally import Tally, unit_maps
+from mlcls.metrics.boxes import Classes, ImageSize, classes_of_maps, image_sizes, true_boxes
+from mlcls.metrics.regions import check_threshold, regions, require_scipy
 
 THRESHOLDS = np.arange(100) / 100
 

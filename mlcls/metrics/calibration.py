@@ -10,7 +10,7 @@ from mlcls._checks import check_shape, checked_class_names
 from mlcls._precision import at_least_float32
 from mlcls.metrics._arrays import Array, to_tensor
 from mlcls.metrics._naming import warn_of_classes
-from mlcls.metrics._rows import (
+from mlcls.metrics.rows import (
     POSITIVE,
     UNKNOWN,
     Block,

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from mlcls._checks import check_shape
 from mlcls.metrics._arrays import Array, to_host, to_tensor
-from mlcls.metrics._boxes import ImageSize, image_sizes, true_boxes
-from mlcls.metrics._rows import check_scores
+from mlcls.metrics.boxes import ImageSize, image_sizes, true_boxes
+from mlcls.metrics.rows import check_scores
 
 
 def pointing_game(

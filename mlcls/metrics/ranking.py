@@ -10,7 +10,7 @@ from torch import Tensor
 from mlcls._checks import check_choice
 from mlcls.metrics._arrays import Array
 from mlcls.metrics._curve import Curve, curve
-from mlcls.metrics._rows import Block, by_class, to_blocks
+from mlcls.metrics.rows import Block, by_class, to_blocks
 
 Variant = Literal["step", "envelope", "11_point"]
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from mlcls._checks import check_shape, check_sizes, checked_class_names
 from mlcls.metrics._arrays import Array, to_host, to_tensor
 from mlcls.metrics._curve import Curve, curve
-from mlcls.metrics._decisions import Threshold, above, among_top, even_odds, per_class_thresholds
 from mlcls.metrics._naming import warn_of_classes
-from mlcls.metrics._rows import (
+from mlcls.metrics.cuts import Threshold, above, among_top, even_odds, per_class_thresholds
+from mlcls.metrics.rows import (
     by_class,
     check_any_image,
     check_scores,

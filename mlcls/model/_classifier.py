@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from mlcls._checks import check_shape, check_sizes, checked_class_names
-from mlcls.heads._registry import recipe_of
+from mlcls.heads.registry import recipe_of
 from mlcls.metrics import Calibration
 from mlcls.model import _hub, _loading, _locating, _optimizing, _predicting, _saving, _transfer
-from mlcls.model._photos import Photo
 from mlcls.model._wrappers import LogitsOnly, WithLoss, uncompiled
+from mlcls.photos import Photo
 
 
 class Classifier(nn.Module):

@@ -16,7 +16,7 @@ from mlcls._checks import check_choice
 from mlcls.backbone import Backbone, _timm, _transformers, insert_fused_attention
 from mlcls.backbone._backbone import WHOLE_PHOTO
 from mlcls.backbone._insertion import inserted_attention
-from mlcls.heads._registry import create_head, list_heads, recipe_of, registration
+from mlcls.heads.registry import create_head, list_heads, recipe_of, registration
 from mlcls.layers import FusedAttention
 
 FORMAT_VERSION = 2

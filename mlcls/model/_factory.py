@@ -8,7 +8,7 @@ from torch import nn
 
 from mlcls._checks import check_sizes
 from mlcls.backbone import Backbone, insert_fused_attention
-from mlcls.heads._registry import create_head, registration
+from mlcls.heads.registry import create_head, registration
 from mlcls.model._classifier import Classifier
 from mlcls.model._transfer import reshaped_backbone
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mlcls.backbone._backbone import inner_backbone
+from mlcls.backbone import inner_backbone
 from mlcls.metrics import Calibration
 from mlcls.model import _config, _folder
 from mlcls.model._config import Json, Tensors

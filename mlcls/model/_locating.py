@@ -11,11 +11,11 @@ from torchvision.transforms import Compose
 
 from mlcls import localize
 from mlcls._checks import check_sizes
-from mlcls.backbone._probing import evaluating
-from mlcls.localize._maps import to_unit_range
-from mlcls.metrics._regions import check_threshold, require_scipy
-from mlcls.model._photos import Photo
+from mlcls.backbone.probing import evaluating
+from mlcls.localize.maps import to_unit_range
+from mlcls.metrics.regions import check_threshold, require_scipy
 from mlcls.model._predicting import decide, prepared_batches
+from mlcls.photos import Photo
 
 # Refining leaves specks along edges. A box below this share of the input's area is one.
 _SPECK = 0.005

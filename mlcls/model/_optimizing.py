@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from mlcls.backbone._backbone import inner_backbone
-from mlcls.backbone._depth import depths
+from mlcls.backbone import inner_backbone
 from mlcls.backbone._insertion import inserted_attention
+from mlcls.backbone.depth import depths
 from mlcls.model._wrappers import uncompiled
 
 

@@ -17,13 +17,13 @@ from tqdm.auto import tqdm
 
 from mlcls._checks import check_sizes
 from mlcls._precision import at_least_float32
-from mlcls.backbone._backbone import inner_backbone
-from mlcls.backbone._probing import evaluating
+from mlcls.backbone import inner_backbone
+from mlcls.backbone.probing import evaluating
 from mlcls.metrics import Calibration
-from mlcls.metrics._decisions import above, among_top
-from mlcls.metrics._rows import check_scores
+from mlcls.metrics.cuts import above, among_top
+from mlcls.metrics.rows import check_scores
 from mlcls.model._config import describe_preprocessing
-from mlcls.model._photos import Photo, ReadPhoto
+from mlcls.photos import Photo, ReadPhoto
 
 T = TypeVar("T")
 # For each photo, its classes with their probabilities, the likeliest first.

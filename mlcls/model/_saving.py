@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from mlcls._checks import repeated
 from mlcls.backbone import Backbone, _transformers
-from mlcls.backbone._depth import plain_name
-from mlcls.backbone._probing import probing, sample_image
-from mlcls.heads._registry import recipe_of, sample_features
+from mlcls.backbone.depth import plain_name
+from mlcls.backbone.probing import probing, sample_image
+from mlcls.heads.registry import recipe_of, sample_features
 from mlcls.model import _config, _folder, _predicting
 from mlcls.model._config import Json, Tensors
 from mlcls.model._weights import of_part, restore, saved_state

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mlcls._checks import checked_class_names
 from mlcls.backbone import Backbone
 from mlcls.backbone._sizes import height_and_width
-from mlcls.heads._registry import Recipe, create_head, recipe_of, registration
+from mlcls.heads.registry import Recipe, create_head, recipe_of, registration
 
 _CALLER = 4  # of from_pretrained, behind its decorator
 

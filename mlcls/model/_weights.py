@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mlcls.backbone._depth import plain_name
+from mlcls.backbone.depth import plain_name
 
 
 def saved_state(module: nn.Module) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchvision.transforms.functional import to_tensor
 
 from mlcls._checks import check_shape
-from mlcls.model._photos import Photo, ReadPhoto
+from mlcls.photos import Photo, ReadPhoto
 from mlcls.plot._canvas import PLAIN_TEXT, new_figure, shortened
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from mlcls._checks import check_shape, checked_class_names
 from mlcls.metrics import Errors
-from mlcls.model._photos import Photo
+from mlcls.photos import Photo
 from mlcls.plot._panels import (
     Statistic,
     caption,

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlcls._checks import check_shape, checked_class_names
-from mlcls.metrics._boxes import checked_corners
-from mlcls.model._photos import Photo
+from mlcls.metrics.boxes import checked_corners
+from mlcls.photos import Photo
 from mlcls.plot._canvas import PLAIN_TEXT
 from mlcls.plot._panels import (
     MAX_PANELS,

@@ -89,8 +89,6 @@ class Scale(ViewTransform):
         torch.Size([2, 3, 196, 378])
     """
 
-    multiple_of = 1
-
     def __init__(self, factor: float, *, multiple_of: int = 1) -> None:
         super().__init__()
         check_sizes(multiple_of=multiple_of)

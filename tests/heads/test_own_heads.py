@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import mlcls
 from mlcls import Classifier, create_head, create_model, list_heads, register_head, testing
-from mlcls.heads import AvgPoolHead, _registry
+from mlcls.heads import AvgPoolHead, registry
 from tests.model.saves import config_of, disturbed, round_trip
 
 Output = namedtuple("Output", "logits maps")
@@ -19,7 +19,7 @@ Output = namedtuple("Output", "logits maps")
 
 @pytest.fixture(autouse=True)
 def own_registry():
-    with mock.patch.dict(_registry._HEADS):
+    with mock.patch.dict(registry._HEADS):
         yield
 
 
@@ -53,7 +53,7 @@ def test_a_registered_head_is_built_saved_and_transferred(tmp_path):
         moved = Classifier.from_pretrained(tmp_path, num_classes=3)
     assert moved.head.offsets.tolist() == [0, 0, 0]
     assert_close(moved.head.mix.state_dict(), model.head.mix.state_dict())
-    del _registry._HEADS["mine"]
+    del registry._HEADS["mine"]
     with pytest.raises(ValueError, match="'mine', which is not registered; import the code"):
         Classifier.from_pretrained(tmp_path)
 
@@ -72,7 +72,7 @@ def test_a_head_may_pass_its_arguments_on(tmp_path):
 def test_upgrade_gives_an_older_save_its_behaviour(tmp_path):
     registered()
     create_model("test_resnet", "mine", num_classes=2).save_pretrained(tmp_path)
-    del _registry._HEADS["mine"]
+    del registry._HEADS["mine"]
 
     @register_head("mine", upgrade=lambda options: {"gain": 1} | options)
     class Later(Sound):

@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
-from mlcls.metrics import MultiLabelMetrics, _rows, multilabel_metrics
+from mlcls.metrics import MultiLabelMetrics, multilabel_metrics, rows
 from tests.support import on_two_ranks
 
 
@@ -36,7 +36,7 @@ def evaluate(rows, *, all_ranks=True, **options):
 
 
 def every_case(rank):
-    _rows.SCORES_PER_BLOCK = 9  # the ranks then send different numbers of blocks
+    rows.SCORES_PER_BLOCK = 9  # the ranks then send different numbers of blocks
     shard = [range(2), range(2, 11)][rank]
     padded = list(DistributedSampler(range(11)))
     with torch.inference_mode():
@@ -112,6 +112,7 @@ def over_nccl(rank):
     return metrics.compute()
 
 
+@pytest.mark.cuda
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 def test_nccl_with_an_empty_rank(tmp_path):
     assert on_two_ranks(over_nccl, tmp_path) == [one_process()] * 2

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from sklearn.metrics import average_precision_score, jaccard_score
 
-from mlcls.metrics import CorLoc, MaskIoU, MaxBoxAccV2, PixelAP, _regions
+from mlcls.metrics import CorLoc, MaskIoU, MaxBoxAccV2, PixelAP, regions
 from tests.localize.oracles import flood_fill, iou, small_maps
 from tests.support import on_two_ranks
 
@@ -68,8 +68,8 @@ def results(measures, **options):
 def test_regions_at_all_thresholds_are_those_of_a_flood_fill(runs_at_once, values):
     thresholds = np.array([0, 0.2, 0.25, 0.6, 0.9])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_regions, "RUNS_AT_ONCE", runs_at_once)
-        lots = list(_regions.regions(values, thresholds))
+        patch.setattr(regions, "RUNS_AT_ONCE", runs_at_once)
+        lots = list(regions.regions(values, thresholds))
     assert sorted(row for lot in lots for row in np.column_stack(lot).tolist()) == sorted(
         [level, *region[:4], rank == 0]
         for level, threshold in enumerate(thresholds)

@@ -26,7 +26,7 @@ from mlcls import (
     list_heads,
 )
 from mlcls.heads import MLADGHead
-from mlcls.heads._registry import registration
+from mlcls.heads.registry import registration
 from mlcls.layers import FusedAttention
 from tests.model.saves import (
     FIXTURES,

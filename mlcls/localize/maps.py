@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlcls.metrics._regions import is_flat
+from mlcls.metrics.regions import is_flat
 
 
 def resized(maps: Tensor, size: Sequence[int]) -> Tensor:

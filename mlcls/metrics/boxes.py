@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mlcls._checks import check_shape
 from mlcls.metrics._arrays import Array, to_host, to_tensor
-from mlcls.metrics._rows import class_indices
+from mlcls.metrics.rows import class_indices
 
 ImageSize = Sequence[int] | Sequence[Sequence[int]] | Array
 Classes = Sequence[int] | Sequence[Sequence[int]] | Array | None
