@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 import mlcls
 from benchmarks.measure import table_head, table_row
-from benchmarks.trainer.frozen import Features, cached_features, fit_head, frozen_settings, predict
-from benchmarks.trainer.photos import read_tagged
+from examples.recipes.frozen import Features, cached_features, fit_head, frozen_settings, predict
+from examples.recipes.photos import read_tagged
 from mlcls.metrics import calibrate, mean_average_precision, multilabel_metrics, worst_errors
 
 LEARNING_RATES = [3e-4, 1e-3, 3e-3, 1e-2, 3e-2]

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 import mlcls
-from benchmarks.trainer import coco, voc
+from examples.recipes import coco, voc
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SMALL = ["--backbone", "test_resnet", "--no-pretrained", "--size", "64", "--batch-size", "4"]

@@ -1,4 +1,4 @@
-"""The manual and the examples give the learning rates of `benchmarks.trainer.learning_rates`."""
+"""The manual and the examples give the learning rates of `examples.recipes.learning_rates`."""
 
 import re
 import runpy
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.trainer.learning_rates import (
+from examples.recipes.learning_rates import (
     DINOV2,
     FINE_GRAINED,
     FINE_GRAINED_BACKBONE,

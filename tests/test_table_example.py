@@ -10,7 +10,7 @@ from PIL import Image
 from sklearn.metrics import precision_recall_fscore_support
 
 import mlcls
-from benchmarks.trainer.learning_rates import multi_label_learning_rate
+from examples.recipes.learning_rates import multi_label_learning_rate
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "table.py"))
 NAMES = ["blue", "green", "red"]

@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 import mlcls
-from benchmarks.trainer.frozen import Features, cached_features, fit_head, frozen_settings, predict
-from benchmarks.trainer.photos import Photos, read_tagged
+from examples.recipes.frozen import Features, cached_features, fit_head, frozen_settings, predict
+from examples.recipes.photos import Photos, read_tagged
 
 
 @pytest.fixture

@@ -1,1 +1,1 @@
-"""The accuracy of every method, trained by `benchmarks.trainer`."""
+"""The accuracy of every method, trained by `examples.recipes`."""

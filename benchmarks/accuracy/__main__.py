@@ -8,7 +8,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks.accuracy import birds, frozen_heads, imperfect_labels, last_stage, localization
-from benchmarks.trainer.learning_rates import DINOV2, RESNET
+from examples.recipes.learning_rates import DINOV2, RESNET
 
 STUDIES = {
     "frozen": frozen_heads,

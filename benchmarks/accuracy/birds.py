@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import mlcls
 from benchmarks.accuracy.search import Result, Run, search, settings
 from benchmarks.accuracy.tables import accuracy_table
-from benchmarks.trainer.fine_grained import RECIPE, fine_grained_parser, read_splits, train_model
-from benchmarks.trainer.learning_rates import FINE_GRAINED
-from benchmarks.trainer.photos import Photos
+from examples.recipes.fine_grained import RECIPE, fine_grained_parser, read_splits, train_model
+from examples.recipes.learning_rates import FINE_GRAINED
+from examples.recipes.photos import Photos
 
 EPOCHS = 6
 # Backward passes through the first stages would double the time.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import mlcls
 from benchmarks.accuracy.search import Result, Run, search, settings
 from benchmarks.accuracy.tables import map_table
-from benchmarks.trainer.frozen import (
+from examples.recipes.frozen import (
     Features,
     HeadStep,
     cached_features,
@@ -21,10 +21,10 @@ from benchmarks.trainer.frozen import (
     logits_of,
     predict,
 )
-from benchmarks.trainer.learning_rates import DINOV2, multi_label_learning_rate
-from benchmarks.trainer.multilabel import hide_labels, label_options, multilabel_parser
-from benchmarks.trainer.photos import read_tagged
-from benchmarks.trainer.steps import LOSSES, PlainStep, create_loss
+from examples.recipes.learning_rates import DINOV2, multi_label_learning_rate
+from examples.recipes.multilabel import hide_labels, label_options, multilabel_parser
+from examples.recipes.photos import read_tagged
+from examples.recipes.steps import LOSSES, PlainStep, create_loss
 
 EPOCHS = 8
 THREE_SEEDS = ["linear", "avg_pool", "lse_pool"]

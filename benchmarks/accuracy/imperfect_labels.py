@@ -18,10 +18,10 @@ from torch.utils.data import DataLoader
 import mlcls
 from benchmarks.accuracy.search import Result, Run, kept, search
 from benchmarks.accuracy.tables import map_table
-from benchmarks.trainer.frozen import Features, cached_features, fit_head, frozen_settings, predict
-from benchmarks.trainer.photos import Photos, Split, read_tagged
-from benchmarks.trainer.steps import UNKNOWN
-from benchmarks.trainer.training import DEVICE
+from examples.recipes.frozen import Features, cached_features, fit_head, frozen_settings, predict
+from examples.recipes.photos import Photos, Split, read_tagged
+from examples.recipes.steps import UNKNOWN
+from examples.recipes.training import DEVICE
 from mlcls import losses, metrics, transforms
 from mlcls.heads import LSEPoolHead
 

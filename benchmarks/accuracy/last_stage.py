@@ -12,12 +12,12 @@ from torch.utils.data import TensorDataset
 import mlcls
 from benchmarks.accuracy.search import Result, Run, kept, search, settings
 from benchmarks.accuracy.tables import map_table
-from benchmarks.trainer import voc
-from benchmarks.trainer.learning_rates import MULTI_LABEL, RESNET
-from benchmarks.trainer.multilabel import create_step, multilabel_parser
-from benchmarks.trainer.photos import Photos
-from benchmarks.trainer.steps import FLIP, SHRINK, UNKNOWN, ConsistencyStep
-from benchmarks.trainer.training import DEVICE, autocast, batches, fit
+from examples.recipes import voc
+from examples.recipes.learning_rates import MULTI_LABEL, RESNET
+from examples.recipes.multilabel import create_step, multilabel_parser
+from examples.recipes.photos import Photos
+from examples.recipes.steps import FLIP, SHRINK, UNKNOWN, ConsistencyStep
+from examples.recipes.training import DEVICE, autocast, batches, fit
 
 EPOCHS = 3
 WEIGHT = 0.1

@@ -20,12 +20,12 @@ from benchmarks.accuracy import located
 from benchmarks.accuracy.located import Recipe, Remembered
 from benchmarks.accuracy.search import Run, kept
 from benchmarks.measure import table_head, table_row
-from benchmarks.trainer import voc
-from benchmarks.trainer.frozen import cached_features, fit_head, frozen_settings
-from benchmarks.trainer.learning_rates import DINOV2, RESNET, multi_label_learning_rate
-from benchmarks.trainer.photos import Photos
-from benchmarks.trainer.steps import UNKNOWN
-from benchmarks.trainer.training import DEVICE, batches, one_cycle
+from examples.recipes import voc
+from examples.recipes.frozen import cached_features, fit_head, frozen_settings
+from examples.recipes.learning_rates import DINOV2, RESNET, multi_label_learning_rate
+from examples.recipes.photos import Photos
+from examples.recipes.steps import UNKNOWN
+from examples.recipes.training import DEVICE, batches, one_cycle
 from mlcls.losses import AttentionConsistencyLoss, BCELoss
 from mlcls.transforms import Scale, Tile
 

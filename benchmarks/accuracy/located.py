@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torchvision.datasets.folder import pil_loader
 
 from benchmarks.accuracy.search import Run, kept
-from benchmarks.trainer import voc
-from benchmarks.trainer.photos import Photos, Split
-from benchmarks.trainer.steps import UNKNOWN
-from benchmarks.trainer.training import DEVICE
+from examples.recipes import voc
+from examples.recipes.photos import Photos, Split
+from examples.recipes.steps import UNKNOWN
+from examples.recipes.training import DEVICE
 from mlcls import localize, metrics
 
 

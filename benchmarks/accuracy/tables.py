@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmarks.accuracy.search import Result
 from benchmarks.measure import table_head, table_row
-from benchmarks.trainer.steps import UNKNOWN
+from examples.recipes.steps import UNKNOWN
 from mlcls.metrics import mean_average_precision, paired_bootstrap
 
 

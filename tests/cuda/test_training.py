@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 import mlcls
-from benchmarks.trainer import voc
+from examples.recipes import voc
 from mlcls import losses, metrics, transforms
 from tests.cuda.rules import BLOCKING_COPY, HOST_READ, CudaRules
 from tests.support import no_host_reads

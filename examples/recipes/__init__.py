@@ -1,4 +1,4 @@
-"""The configurable trainer behind the benchmarks, and behind three of the examples.
+"""The configurable trainer behind three of the examples, and behind the benchmarks.
 
 `voc`, `coco` and `fine_grained` are its command lines. `frozen` trains heads on cached features.
 """

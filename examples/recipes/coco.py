@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 
 import mlcls
-from benchmarks.trainer.multilabel import multilabel_parser, run
-from benchmarks.trainer.photos import Split
-from benchmarks.trainer.training import process_group
+
+from .multilabel import multilabel_parser, run
+from .photos import Split
+from .training import process_group
 
 
 def read_split(root: Path, name: str) -> tuple[Split, list[str]]:

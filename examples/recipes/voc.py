@@ -8,10 +8,11 @@ import torch
 from torchvision.datasets import VOCDetection
 
 import mlcls
-from benchmarks.trainer.multilabel import multilabel_parser, run
-from benchmarks.trainer.photos import Split
-from benchmarks.trainer.steps import UNKNOWN
-from benchmarks.trainer.training import WORLD_SIZE, process_group
+
+from .multilabel import multilabel_parser, run
+from .photos import Split
+from .steps import UNKNOWN
+from .training import WORLD_SIZE, process_group
 
 NAMES = [
     *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),

@@ -10,9 +10,11 @@ from torch.utils.data import Dataset
 from torchvision.datasets import ImageFolder
 
 import mlcls
-from benchmarks.trainer.learning_rates import FINE_GRAINED, FINE_GRAINED_BACKBONE
-from benchmarks.trainer.photos import Photos, Split
-from benchmarks.trainer.training import (
+from mlcls.transforms import attention_crop, attention_erase, mean_attention_crop
+
+from .learning_rates import FINE_GRAINED, FINE_GRAINED_BACKBONE
+from .photos import Photos, Split
+from .training import (
     DEVICE,
     RANK,
     autocast,
@@ -22,7 +24,6 @@ from benchmarks.trainer.training import (
     process_group,
     say,
 )
-from mlcls.transforms import attention_crop, attention_erase, mean_attention_crop
 
 RECIPE = {
     "effect": "train and predict with the effect, not with the factual logits",

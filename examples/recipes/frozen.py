@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 import mlcls
-from benchmarks.trainer.photos import Photos, Split
-from benchmarks.trainer.steps import UNKNOWN
-from benchmarks.trainer.training import DEVICE, RANK, autocast, batches, new_parser, one_cycle
+
+from .photos import Photos, Split
+from .steps import UNKNOWN
+from .training import DEVICE, RANK, autocast, batches, new_parser, one_cycle
 
 # From a head, a batch of features, its targets and the epoch, counted from 0, to the loss.
 HeadStep = Callable[[nn.Module, Any, Tensor, int], Tensor]

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, Subset
 
 import mlcls
-from benchmarks.trainer.frozen import cached_features
-from benchmarks.trainer.learning_rates import multi_label_learning_rate
-from benchmarks.trainer.photos import Photos, Split
-from benchmarks.trainer.steps import FLIP, LOSSES, UNKNOWN, ConsistencyStep, PlainStep, create_loss
-from benchmarks.trainer.training import (
+from mlcls import labels
+
+from .frozen import cached_features
+from .learning_rates import multi_label_learning_rate
+from .photos import Photos, Split
+from .steps import FLIP, LOSSES, UNKNOWN, ConsistencyStep, PlainStep, create_loss
+from .training import (
     DEVICE,
     RANK,
     WORLD_SIZE,
@@ -25,7 +27,6 @@ from benchmarks.trainer.training import (
     new_parser,
     say,
 )
-from mlcls import labels
 
 
 def multilabel_parser(description: str | None) -> argparse.ArgumentParser:
