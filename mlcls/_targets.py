@@ -5,7 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-# Each is under 250 bytes, or the GPU kernels of `torch._assert_async` raise whatever the condition.
+from mlcls._precision import assert_on_device
+
+# Each is under the 250 bytes that `assert_on_device` can take.
 TARGET_RULE = (
     "expected targets in [0, 1] or equal to ignore_index. If -1 means unknown, pass "
     "ignore_index=-1; if -1 means absent (VOC, WIDER), use mlcls.labels.from_signed. If these are "
@@ -46,7 +48,7 @@ def split_targets(targets: Tensor, ignore_index: int | None) -> tuple[Tensor, Te
         targets = targets.masked_fill(ignored, 0)
     if targets.numel():
         lowest, highest = torch.aminmax(targets.detach())
-        torch._assert_async(~highest.isnan(), NAN_RULE)
+        assert_on_device(~highest.isnan(), NAN_RULE)
         # NaN passes here, since a GPU may report either check first.
-        torch._assert_async(~((lowest < 0) | (highest > 1)), TARGET_RULE)
+        assert_on_device(~((lowest < 0) | (highest > 1)), TARGET_RULE)
     return targets, ignored

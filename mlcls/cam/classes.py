@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mlcls._checks import check_shape
+from mlcls._precision import assert_on_device, to_device
 
 
 def class_indices(classes: Sequence[int] | Tensor, images: Tensor, count: int) -> Tensor:
@@ -19,5 +20,5 @@ def class_indices(classes: Sequence[int] | Tensor, images: Tensor, count: int) -
         raise TypeError(f"{rule}, got {classes.dtype}; for a mask, pass mask.nonzero()[:, 0]")
     if classes.ndim != 1:
         check_shape("classes", classes, images.shape[0], "C", hint="or (C,) for all images alike")
-    torch._assert_async(((classes >= 0) & (classes < count)).all(), rule)
-    return classes.to(images.device, non_blocking=classes.device.type == "cpu")
+    assert_on_device(((classes >= 0) & (classes < count)).all(), rule)
+    return to_device(classes, images.device)
