@@ -30,11 +30,20 @@ class Split:
 
 
 def read_tagged(folder: Path) -> tuple[dict[str, Split], list[str]]:
-    """Each split of `photos/` and `tags.csv` (image, split, tags joined by |), and the classes."""
-    with open(folder / "tags.csv", encoding="utf-8-sig", newline="") as file:
+    """Each split of a benchmark's folder, and the classes.
+
+    It holds `photos/` and a table with the columns `image` and `split`: `tags.csv` with `tags`
+    joined by |, or `attributes.csv` with a column of 0 and 1 for each class.
+    """
+    table = folder / "tags.csv"
+    with open(table if table.exists() else folder / "attributes.csv", encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
-    tags = [[tag for tag in row["tags"].split("|") if tag] for row in rows]
-    names = sorted({tag for some in tags for tag in some})
+    if table.exists():
+        tags = [[tag for tag in row["tags"].split("|") if tag] for row in rows]
+        names = sorted({tag for some in tags for tag in some})
+    else:
+        names = [name for name in rows[0] if name not in ("image", "split")]
+        tags = [[name for name in names if row[name] == "1"] for row in rows]
     paths = [str(folder / "photos" / row["image"]) for row in rows]
     whole = Split(paths, mlcls.labels.multi_hot(tags, names))
     return {

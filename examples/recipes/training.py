@@ -33,7 +33,7 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
     add = parser.add_argument_group("training").add_argument
     add("--backbone", default="resnet18.a1_in1k", help="a timm name, or transformers:owner/name")
     add("--pretrained", action=argparse.BooleanOptionalAction, default=True, help="its weights")
-    add("--size", type=int, default=224, help="the side of the images")
+    add("--size", type=size, default=224, help="the side of the images, or as in 256x128")
     add("--epochs", type=int, default=8, help="passes over the training images")
     add("--batch-size", type=int, default=32, help="images per step and process")
     add("--optimizer", choices=["adamw", "sgd"], default="adamw", help="SGD has momentum 0.9")
@@ -42,6 +42,7 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
         type=float,
         help="the peak of the head's one-cycle schedule, if not the measured one",
     )
+    add("--milestones", type=int, nargs="+", help="epochs after which the learning rate falls")
     add("--backbone-lr", type=float, help="if not a tenth of --lr")
     add("--weight-decay", type=float, default=0.01, help="not for norms and biases")
     add("--clip", type=float, help="the largest gradient norm")
@@ -55,6 +56,11 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
     add("--seed", type=int, default=0, help="of weights, order and augmentation")
     add("--save", help="a folder for the trained model")
     return parser
+
+
+def size(text: str) -> int | tuple[int, int]:
+    height, _, width = text.partition("x")
+    return (int(height), int(width)) if width else int(height)
 
 
 @contextmanager
@@ -106,7 +112,12 @@ def fit(model: mlcls.Classifier, step: Step, data: Dataset, args: argparse.Names
     optimizer: torch.optim.Optimizer = torch.optim.AdamW(groups, fused=True)
     if args.optimizer == "sgd":
         optimizer = torch.optim.SGD(groups, momentum=0.9)
-    schedule = one_cycle(optimizer, args.epochs * steps)
+    if args.milestones:
+        schedule = torch.optim.lr_scheduler.MultiStepLR(
+            optimizer, [m * steps for m in args.milestones]
+        )
+    else:
+        schedule = one_cycle(optimizer, args.epochs * steps)
     scaler = torch.GradScaler(DEVICE.type, enabled=args.precision == "float16")
     loss_of: nn.Module = _WholeStep(model, step).train()
     if WORLD_SIZE > 1:
