@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlcls._checks import check_shape
+from mlcls._precision import to_device
 from mlcls.losses._base import PerLabelLoss, Reduction
 
 
@@ -119,4 +120,4 @@ def _matched(name: str, values: Tensor, logits: Tensor) -> Tensor:
     if values.ndim:
         check_shape(name, values, logits.shape[1], hint="it needs one value per class")
     # Values left on the CPU must not make every step wait for the GPU.
-    return values.to(logits, non_blocking=values.is_cpu)
+    return to_device(values, logits.device, logits.dtype)

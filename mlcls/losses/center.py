@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mlcls._checks import check_shape, check_sizes
 from mlcls._distributed import concatenate_ranks, world_size
-from mlcls._precision import at_least_float32, autocast_off
+from mlcls._precision import assert_on_device, at_least_float32, autocast_off
 from mlcls.losses._base import Loss, Reduction, checked_reduction, reduce
 
 
@@ -84,7 +84,7 @@ class CenterLoss(Loss):
                 f"{parts.device}; move the loss too, with criterion.to(device)"
             )
         target = target.long()
-        torch._assert_async(
+        assert_on_device(
             ((target >= 0) & (target < num_classes)).all(),
             "expected class indices from 0 to num_classes - 1",
         )

@@ -15,13 +15,16 @@ class LabelCorrelationLoss(TargetLoss):
     Embedding", ICME 2019. The formula is **reconstructed** from the paper's prose. With S the
     image's positive labels and ā their mean vector:
 
-        L = Σ_{k∈S} ‖a[k] − ā‖² + Σ_{k∉S} max(margin − ‖a[k] − ā‖², 0)
+        L = mean_{k∈S} ‖a[k] − ā‖² + mean_{k∉S} max(margin − ‖a[k] − ā‖², 0)
 
-    An image without positives gives 0, and unknown labels join neither sum. A soft target y counts
-    as y in the first sum and in ā, and as 1 − y in the second. The paper adds 0.5·L to the BCE.
+    An image without positives gives 0, and unknown labels join neither term. A soft target y counts
+    as y in the first term and in ā, and as 1 − y in the second. Add 0.5·L to the BCE; that weight
+    is our choice.
 
     Args:
         margin: The squared distance beyond which an absent label costs nothing.
+        balanced: Average each term over its labels, as above. False sums them, as the paper does;
+            the many absent labels then outweigh the few present ones.
         ignore_index: The target value that marks an unknown label.
         reduction: As for `BCELoss`.
 
@@ -32,13 +35,18 @@ class LabelCorrelationLoss(TargetLoss):
         >>> import torch
         >>> vectors = torch.tensor([[[1.0, 0], [0, 1], [0.5, 0.5]]])
         >>> LabelCorrelationLoss()(vectors, torch.tensor([[1, 1, 0]]))
+        tensor(1.5000)
+        >>> LabelCorrelationLoss(balanced=False)(vectors, torch.tensor([[1, 1, 0]]))
         tensor(2.)
     """
+
+    balanced = False  # old pickles
 
     def __init__(
         self,
         *,
         margin: float = 1.0,
+        balanced: bool = True,
         ignore_index: int | None = None,
         reduction: Reduction = "batchmean",
     ) -> None:
@@ -46,6 +54,7 @@ class LabelCorrelationLoss(TargetLoss):
         if not 0 <= margin < torch.inf:
             raise ValueError(f"expected a finite margin of at least 0, got {margin}")
         self.margin = margin
+        self.balanced = balanced
         self.reduction = checked_reduction(reduction)
 
     def forward(self, label_vectors: Tensor, target: Tensor) -> Tensor:
@@ -57,7 +66,11 @@ class LabelCorrelationLoss(TargetLoss):
         shares = present / torch.where(positives > 0, positives, 1.0)
         centre = (shares[..., None] * vectors).sum(dim=1, keepdim=True)
         distance = (vectors - centre).square().sum(dim=-1)
-        terms = (present * distance + absent * (self.margin - distance).relu()) * (positives > 0)
+        pull, push = present * distance, absent * (self.margin - distance).relu()
+        if self.balanced:
+            pull = pull / positives.clamp_min(1)
+            push = push / absent.sum(dim=1, keepdim=True).clamp_min(1)
+        terms = (pull + push) * (positives > 0)
         if self.reduction == "mean":
             return terms.sum() / (present + absent).sum().clamp_min(1)
         return reduce(terms, self.reduction)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlcls._checks import check_shape
+from mlcls._precision import assert_on_device
 from mlcls.losses._base import Reduction, TargetLoss, checked_logits, checked_reduction, reduce
 
 
@@ -67,7 +68,7 @@ def _check_share(share: float | Tensor) -> None:
     rule = "expected share in [0, 1]"
     if isinstance(share, Tensor):
         check_shape("share", share, hint="pass one number")
-        torch._assert_async((share >= 0) & (share <= 1), rule)
+        assert_on_device((share >= 0) & (share <= 1), rule)
     elif not 0 <= share <= 1:
         raise ValueError(f"{rule}, got {share!r}; it is a fraction of all labels, such as 0.02")
 

@@ -15,7 +15,8 @@ def batch():
     return 0.4 * torch.randn(12, 6, 4, dtype=torch.float64), target
 
 
-def test_matches_a_loop_over_images():
+@pytest.mark.parametrize("balanced", [True, False])
+def test_matches_a_loop_over_images(balanced):
     vectors, target = batch()
     terms = torch.zeros(12, 6, dtype=torch.float64)
     for image, k in itertools.product(range(12), range(6)):
@@ -23,13 +24,17 @@ def test_matches_a_loop_over_images():
             centre = vectors[image, target[image] == 1].mean(dim=0)
             distance = (vectors[image, k] - centre).square().sum()
             terms[image, k] = distance if target[image, k] == 1 else max(0.8 - distance, 0)
+            if balanced:
+                terms[image, k] /= (target[image] == target[image, k]).sum()
     expected = {
         "none": terms,
         "batchmean": terms.sum() / 12,
         "mean": terms.sum() / (target >= 0).sum(),
     }
     for reduction, value in expected.items():
-        criterion = LabelCorrelationLoss(margin=0.8, ignore_index=-1, reduction=reduction)
+        criterion = LabelCorrelationLoss(
+            margin=0.8, balanced=balanced, ignore_index=-1, reduction=reduction
+        )
         assert_close(criterion(vectors, target), value)
 
 
@@ -37,7 +42,16 @@ def test_matches_a_loop_over_images():
 def test_the_pull_is_the_papers_pairwise_sum_over_the_number_of_labels(count):
     vectors = torch.randn(1, count, 3, dtype=torch.float64)
     pairwise = torch.pdist(vectors[0]).square().sum()
-    assert_close(LabelCorrelationLoss()(vectors, torch.ones(1, count)), pairwise / count)
+    summed = LabelCorrelationLoss(balanced=False)
+    assert_close(summed(vectors, torch.ones(1, count)), pairwise / count)
+
+
+@given(st.integers(2, 40))
+def test_more_absent_labels_do_not_outweigh_the_present_ones(copies):
+    vectors, target = 0.2 * torch.randn(1, 5, 3), torch.tensor([[1, 1, 0, 0, 0]])
+    columns = [0, 1, *[2, 3, 4] * copies]
+    criterion = LabelCorrelationLoss()
+    assert_close(criterion(vectors[:, columns], target[:, columns]), criterion(vectors, target))
 
 
 def test_gradcheck():
