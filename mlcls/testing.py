@@ -1,6 +1,7 @@
 """The contract that every head keeps, as a function to call from your own tests."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 
+from mlcls.heads import select_classes
 from mlcls.heads.registry import Recipe, create_head, registration, sample_features
 from mlcls.model import Classifier
 
@@ -269,6 +271,17 @@ def _transfers(trial: _Trial) -> None:
     )
 
 
+def _declares_its_class_axes(trial: _Trial) -> None:
+    head, features = trial.head().double().eval(), trial.features(_BATCH, _GRID, torch.float64)
+    axes = registration(trial.name).class_axes
+    with suppress(ValueError):  # how a head refuses for some of its options
+        axes = axes(head) if callable(axes) else axes
+    if axes is not None and not callable(axes):
+        order = [*range(1, trial.num_classes), 0]
+        assert_close(select_classes(head, order)(features).logits, head(features).logits[:, order])
+        select_classes(head, order[1:] or order)
+
+
 _PROMISES: dict[str, Callable[[_Trial], object]] = {
     "it builds from its two sizes and the given options": _Trial.head,
     "it runs on non-square features": lambda trial: trial.head()(
@@ -294,4 +307,5 @@ _PROMISES: dict[str, Callable[[_Trial], object]] = {
     "it loops over neither images nor classes": _has_no_loop,
     "it saves and loads": _saves,
     "it transfers to other classes": _transfers,
+    "its class_axes, if any, reorder its classes": _declares_its_class_axes,
 }

@@ -1,5 +1,7 @@
 """Heads, which turn a feature map (B, D, H, W) into a named tuple that starts with `logits`."""
 
+from mlcls.heads._protocol import Features, Head, HeadOutput
+from mlcls.heads._selection import select_classes
 from mlcls.heads.registry import create_head, list_heads, register_head
 
 # Importing a head registers it, so this is the order of `list_heads()`.
@@ -24,6 +26,9 @@ __all__ = [
     "CADMOutput",
     "CSRAHead",
     "CSRAOutput",
+    "Features",
+    "Head",
+    "HeadOutput",
     "InterventionalHead",
     "InterventionalOutput",
     "LSEPoolHead",
@@ -43,4 +48,5 @@ __all__ = [
     "create_head",
     "list_heads",
     "register_head",
+    "select_classes",
 ]

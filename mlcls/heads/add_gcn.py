@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_choice, check_features, check_sizes
 from mlcls._precision import autocast_off
-from mlcls.heads._maps import drops, no_maps, weight_for_maps
 from mlcls.heads.registry import register_head
 from mlcls.layers import ClassActivationMap, DynamicGraphConv, SemanticAttention, StaticGraphConv
 from mlcls.layers.classifier import ClassWiseLinear, Prior, prior_bias
 from mlcls.layers.dense_graph import check_dense_graph_fits
+from mlcls.layers.maps import output_maps
 from mlcls.layers.positions import score_positions
 
 Graphs = Literal[
@@ -38,7 +38,18 @@ class ADDGCNOutput(NamedTuple):
     graph_logits: Tensor
 
 
-@register_head("add_gcn")
+@register_head(
+    "add_gcn",
+    class_axes={
+        "class_maps.weight": 0,
+        "map_bias": 0,
+        "static.adjacency": (0, 1),
+        "dynamic.edges.weight": 0,
+        "dynamic.edges.bias": 0,
+        "classifier.weight": 0,
+        "classifier.bias": 0,
+    },
+)
 class ADDGCNHead(nn.Module):
     """`add_gcn`: class vectors that exchange messages on a graph predicted for each image.
 
@@ -118,26 +129,14 @@ class ADDGCNHead(nn.Module):
         return self._classify(features, with_maps)
 
     def _classify(self, features: Tensor, with_maps: bool) -> ADDGCNOutput:
-        dropped = self.dropout(features)
-        maps = self.class_maps(dropped)
-        if self.map_bias is not None:
-            maps = maps + self.map_bias[:, None, None]
+        dropped, weights = self.dropout(features), (self.class_maps.weight, self.map_bias)
+        maps = _score(dropped, *weights)
         map_logits = maps.amax(dim=(2, 3))
         nodes, adjacency = self._propagate(self.norm(self.attention(dropped, maps)))
         graph_logits = self.classifier(nodes)
         logits = (map_logits + graph_logits) / 2
-        if not with_maps:
-            maps = no_maps(maps)
-        elif drops(self.dropout) or self.detach_weight:
-            maps = self._comparable_maps(features)
+        maps = output_maps(self, _score, features, *weights, reuse=maps, with_maps=with_maps)
         return ADDGCNOutput(logits, maps, adjacency, map_logits, graph_logits)
-
-    def _comparable_maps(self, features: Tensor) -> Tensor:
-        weight = weight_for_maps(self.class_maps.weight, self.detach_weight)
-        maps = score_positions(features, weight)
-        if self.map_bias is None:
-            return maps
-        return maps + weight_for_maps(self.map_bias, self.detach_weight)[:, None, None]
 
     def _propagate(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
         batch = nodes.shape[0]
@@ -160,3 +159,8 @@ class ADDGCNHead(nn.Module):
         elif self.graphs == "concat":
             return torch.cat([nodes + self.static(nodes), nodes + update], dim=-1), adjacency
         return nodes + update, adjacency
+
+
+def _score(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    maps = score_positions(features, weight)
+    return maps if bias is None else maps + bias[:, None, None]

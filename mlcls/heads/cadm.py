@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_sizes
 from mlcls._precision import at_least_float32
-from mlcls.heads._maps import drops, weight_for_maps
 from mlcls.heads.registry import register_head
 from mlcls.layers import ClassActivationMap
 from mlcls.layers.classifier import Prior, prior_bias
+from mlcls.layers.maps import output_maps
 from mlcls.layers.positions import score_positions
 
 
@@ -28,7 +28,7 @@ class CADMOutput(NamedTuple):
     label_vectors: Tensor
 
 
-@register_head("cadm")
+@register_head("cadm", class_axes={"class_maps.weight": 0, "bias": 0})
 class CADMHead(nn.Module):
     """`cadm`: two max-pooled streams that share a classifier, and an embedding of each class map.
 
@@ -94,7 +94,5 @@ class CADMHead(nn.Module):
 
         resampled = F.interpolate(maps, (self.grid, self.grid), mode="bilinear")
         label_vectors = F.normalize(at_least_float32(self.embed(resampled.flatten(2))), dim=-1)
-        if drops(self.dropout) or self.detach_weight:
-            weight = weight_for_maps(self.class_maps.weight, self.detach_weight)
-            maps = score_positions(features, weight)
+        maps = output_maps(self, score_positions, features, self.class_maps.weight, reuse=maps)
         return CADMOutput(logits, maps, label_vectors)

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_sizes
 from mlcls._precision import at_least_float32
-from mlcls.heads._maps import drops, no_maps, weight_for_maps
 from mlcls.heads.registry import register_head
 from mlcls.layers.classifier import Prior, prior_bias, small_weight
+from mlcls.layers.maps import output_maps
 from mlcls.layers.positions import score_positions
 
 _TEMPERATURES = {
@@ -34,7 +34,9 @@ class CSRAOutput(NamedTuple):
 
 
 @register_head(
-    "csra", upgrade=lambda options: options | {"unit_weights": options.get("unit_weights", True)}
+    "csra",
+    class_axes={"weight": 0, "bias": 0},
+    upgrade=lambda options: {"unit_weights": True} | options,
 )
 class CSRAHead(nn.Module):
     """`csra`: each class's mean score, plus a share of its score where it is strongest.
@@ -102,13 +104,12 @@ class CSRAHead(nn.Module):
             score.mean(dim=(2, 3)) + self.residual_weight * _attend(score.flatten(2), temperature)
             for score, temperature in zip(scores, self.temperatures, strict=True)
         )
-        if not with_maps:
-            return CSRAOutput(logits, no_maps(features))
-        if drops(self.dropout) or self.detach_weight:
-            scores = [
-                self._score(features, weight_for_maps(w, self.detach_weight)) for w in weights
-            ]
-        return CSRAOutput(logits, sum(scores[1:], scores[0]))
+        summed = sum(scores[1:], scores[0]) if with_maps else None
+        maps = output_maps(self, self._sum, features, *weights, reuse=summed, with_maps=with_maps)
+        return CSRAOutput(logits, maps)
+
+    def _sum(self, features: Tensor, first: Tensor, *others: Tensor) -> Tensor:
+        return sum((self._score(features, w) for w in others), self._score(features, first))
 
     def _score(self, features: Tensor, weight: Tensor) -> Tensor:
         scores = at_least_float32(score_positions(features, weight))

@@ -29,7 +29,7 @@ class InterventionalOutput(NamedTuple):
     factual_logits: Tensor
 
 
-@register_head("interventional")
+@register_head("interventional", class_axes={"weight": 0, "bias": 0})
 class InterventionalHead(nn.Module):
     """`interventional`: bilinear part features, scored against the same under an intervention.
 

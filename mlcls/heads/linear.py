@@ -19,7 +19,9 @@ class LinearOutput(NamedTuple):
     logits: Tensor
 
 
-@register_head("linear", reads="embedding")
+@register_head(
+    "linear", reads="embedding", class_axes={"classifier.weight": 0, "classifier.bias": 0}
+)
 class LinearHead(nn.Module):
     """`linear`: a linear classifier on the vector that the backbone's own classifier would read.
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_sizes
 from mlcls._precision import at_least_float32
-from mlcls.heads._maps import drops, no_maps, weight_for_maps
 from mlcls.heads.registry import register_head
 from mlcls.layers.classifier import Prior, prior_bias, small_weight
+from mlcls.layers.maps import output_maps
 from mlcls.layers.positions import score_positions
 
 
@@ -27,7 +27,7 @@ class LSEPoolOutput(NamedTuple):
     maps: Tensor
 
 
-@register_head("lse_pool")
+@register_head("lse_pool", class_axes={"weight": 0, "context_weight": 0, "bias": 0})
 class LSEPoolHead(nn.Module):
     """`lse_pool`: a soft maximum of linear class maps, for CNNs and transformers alike.
 
@@ -85,21 +85,18 @@ class LSEPoolHead(nn.Module):
 
     def forward(self, features: Tensor, *, with_maps: bool = True) -> LSEPoolOutput:
         check_features(features, self.in_channels)
-        normalised = _unit_rms(features)
-        maps = self._score(self.dropout(normalised))
+        normalised, weights = _unit_rms(features), (self.weight, self.context_weight)
+        maps = _score(self.dropout(normalised), *weights)
         logits = _log_mean_exp(maps.flatten(2), self.temperature) + self.bias
-        if not with_maps:
-            maps = no_maps(features)
-        elif drops(self.dropout) or self.detach_weight:
-            maps = self._score(normalised, self.detach_weight)
+        maps = output_maps(self, _score, normalised, *weights, reuse=maps, with_maps=with_maps)
         return LSEPoolOutput(logits, maps)
 
-    def _score(self, features: Tensor, detach: bool = False) -> Tensor:
-        maps = score_positions(features, weight_for_maps(self.weight, detach))
-        if self.context_weight is None:
-            return maps
-        context = F.linear(features.mean(dim=(2, 3)), weight_for_maps(self.context_weight, detach))
-        return maps + context[:, :, None, None]
+
+def _score(features: Tensor, weight: Tensor, context_weight: Tensor | None) -> Tensor:
+    maps = score_positions(features, weight)
+    if context_weight is None:
+        return maps
+    return maps + F.linear(features.mean(dim=(2, 3)), context_weight)[:, :, None, None]
 
 
 def _unit_rms(features: Tensor) -> Tensor:

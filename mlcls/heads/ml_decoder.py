@@ -26,7 +26,18 @@ class MLDecoderOutput(NamedTuple):
     logits: Tensor
 
 
-@register_head("ml_decoder")
+def _class_axes(head: "MLDecoderHead") -> dict[str, int]:
+    if head.group_size > 1:
+        raise ValueError(
+            f"expected one query per class in order to reorder or add classes, but ml_decoder has "
+            f"num_queries={head.num_queries} for {head.num_classes}; keep the saved classes, or "
+            f"train with num_queries={head.num_classes}. If only the added classes exceed the "
+            "number of queries, pass that option with them"
+        )
+    return {"queries": 0} if head.embed_labels else {"queries": 0, "weight": 0, "bias": 0}
+
+
+@register_head("ml_decoder", class_axes=_class_axes)
 class MLDecoderHead(nn.Module):
     """`ml_decoder`: one cross-attention layer whose cost is nearly flat in the number of classes.
 

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_sizes
 from mlcls.heads._label_gcn import LabelGCN
-from mlcls.heads._maps import no_maps, weight_for_maps
 from mlcls.heads.registry import register_head
 from mlcls.labels import normalize_graph, reweight_graph, threshold_graph
 from mlcls.layers.classifier import Prior, prior_bias
 from mlcls.layers.dense_graph import check_dense_graph_fits, private_graph
+from mlcls.layers.maps import output_maps
 from mlcls.layers.positions import score_positions
 
 
@@ -28,7 +28,9 @@ class MLGCNOutput(NamedTuple):
     maps: Tensor
 
 
-@register_head("ml_gcn")
+@register_head(
+    "ml_gcn", class_axes={"label_gcn.adjacency": (0, 1), "label_gcn.vectors": 0, "bias": 0}
+)
 class MLGCNHead(nn.Module):
     """`ml_gcn`: max-pooled features, read by classifiers that a graph network generates.
 
@@ -93,6 +95,5 @@ class MLGCNHead(nn.Module):
         check_features(features, self.in_channels)
         classifiers = self.label_gcn()
         logits = F.linear(self.dropout(features.amax(dim=(2, 3))), classifiers, self.bias)
-        weight = weight_for_maps(classifiers, self.detach_weight)
-        maps = score_positions(features, weight) if with_maps else no_maps(features)
+        maps = output_maps(self, score_positions, features, classifiers, with_maps=with_maps)
         return MLGCNOutput(logits, maps)

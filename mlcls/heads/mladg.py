@@ -10,12 +10,12 @@ from torch.func import functional_call
 
 from mlcls._checks import check_sizes
 from mlcls.heads._label_gcn import LabelGCN
-from mlcls.heads._maps import drops, no_maps, weight_for_maps
 from mlcls.heads.registry import register_head
 from mlcls.labels import normalize_graph
 from mlcls.layers import ClassAttention, GraphAttention, LabelGuidedAttention, MultiLevelAttention
 from mlcls.layers.classifier import ClassWiseLinear, Prior
 from mlcls.layers.dense_graph import check_dense_graph_fits, private_graph
+from mlcls.layers.maps import output_maps
 from mlcls.layers.positions import score_positions
 
 
@@ -33,7 +33,19 @@ class MLADGOutput(NamedTuple):
     adjacency: Tensor
 
 
-@register_head("mladg", reads=lambda options: 3 if options["multi_level"] else "map")
+@register_head(
+    "mladg",
+    reads=lambda options: 3 if options["multi_level"] else "map",
+    class_axes={
+        "label_gcn.adjacency": (0, 1),
+        "label_gcn.vectors": 0,
+        "class_attention.class_maps.weight": 0,
+        "class_attention.scale": 0,
+        "class_attention.shift": 0,
+        "classifier.weight": 0,
+        "classifier.bias": 0,
+    },
+)
 class MLADGHead(nn.Module):
     """`mladg`: evidence from several stages, passed between labels by graph attention.
 
@@ -138,10 +150,8 @@ class MLADGHead(nn.Module):
             nodes, adjacency = self._join(labels, evidence), adjacency.repeat(maps.shape[0], 1, 1)
         map_logits = maps.mean(dim=(2, 3)) + maps.amax(dim=(2, 3)) / 2
         logits = map_logits + self.classifier(self.norm(nodes))
-        if not with_maps:
-            maps = no_maps(maps)
-        elif drops(self.dropout) or self.detach_weight:
-            maps = self._comparable_maps(stages)
+        weights = self.class_attention.class_maps.weight, *self.levels.parameters()
+        maps = output_maps(self, self._score, stages, *weights, reuse=maps, with_maps=with_maps)
         return MLADGOutput(logits, maps, adjacency)
 
     def _smooth(self, blend: Tensor) -> Tensor:
@@ -151,13 +161,10 @@ class MLADGHead(nn.Module):
         # Padding inside the pooling gets wrong channels-last gradients from older CUDA kernels.
         return F.avg_pool2d(F.pad(blend, (1, 1, 1, 1)), 3, stride=1)
 
-    def _comparable_maps(self, stages: list[Tensor]) -> Tensor:
-        if self.detach_weight:
-            detached = {name: weight.detach() for name, weight in self.levels.named_parameters()}
-            blend = functional_call(self.levels, detached, (stages,), {"with_dropout": False})
-        else:
-            blend = self.levels(stages, with_dropout=False)
-        weight = weight_for_maps(self.class_attention.class_maps.weight, self.detach_weight)
+    def _score(self, stages: list[Tensor], weight: Tensor, *of_levels: Tensor) -> Tensor:
+        names = [name for name, _ in self.levels.named_parameters()]
+        named = dict(zip(names, of_levels, strict=True))
+        blend = functional_call(self.levels, named, (stages,), {"with_dropout": False})
         return score_positions(self._smooth(blend).relu(), weight)
 
     def _join(self, labels: Tensor, evidence: Tensor) -> Tensor:

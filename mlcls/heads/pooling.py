@@ -6,10 +6,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlcls._checks import check_features
-from mlcls.heads._maps import no_maps
 from mlcls.heads.registry import register_head
 from mlcls.layers import ClassActivationMap
 from mlcls.layers.classifier import Prior, prior_bias
+
+_CLASS_AXES = {"class_maps.weight": 0, "bias": 0}
 
 
 class PoolingOutput(NamedTuple):
@@ -42,7 +43,7 @@ class _PoolingHead(nn.Module):
 
     def forward(self, features: Tensor, *, with_maps: bool = True) -> PoolingOutput:
         check_features(features, self.class_maps.channels)
-        maps = self.class_maps(features) if with_maps else no_maps(features)
+        maps = self.class_maps(features, with_maps=with_maps)
         logits = F.linear(self.dropout(self._pool(features)), self.class_maps.weight, self.bias)
         return PoolingOutput(logits, maps)
 
@@ -50,7 +51,7 @@ class _PoolingHead(nn.Module):
         raise NotImplementedError
 
 
-@register_head("avg_pool")
+@register_head("avg_pool", class_axes=_CLASS_AXES)
 class AvgPoolHead(_PoolingHead):
     """`avg_pool`: a linear classifier on the mean feature.
 
@@ -77,7 +78,7 @@ class AvgPoolHead(_PoolingHead):
         return features.mean(dim=(2, 3))
 
 
-@register_head("max_pool")
+@register_head("max_pool", class_axes=_CLASS_AXES)
 class MaxPoolHead(_PoolingHead):
     """`max_pool`: a linear classifier on each channel's maximum.
 

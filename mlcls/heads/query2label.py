@@ -22,7 +22,9 @@ class Query2LabelOutput(NamedTuple):
     logits: Tensor
 
 
-@register_head("query2label")
+@register_head(
+    "query2label", class_axes={"queries": 0, "classifier.weight": 0, "classifier.bias": 0}
+)
 class Query2LabelHead(nn.Module):
     """`query2label`: every class queries the image for its own evidence.
 

@@ -1,6 +1,6 @@
 """Heads by name, and the record that each keeps of how it was built."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from functools import wraps
 from inspect import signature
@@ -15,6 +15,8 @@ from mlcls._checks import check_choice, check_sizes
 Options = dict[str, Any]
 # The final map, the embedding, or a list of so many stages.
 Reads = Literal["map", "embedding"] | int
+Axes = int | tuple[int, ...]
+ClassAxes = Mapping[str, Axes] | Callable[[Any], Mapping[str, Axes]]
 HeadClass = TypeVar("HeadClass", bound=type[nn.Module])
 
 
@@ -26,6 +28,7 @@ class Registration(NamedTuple):
     defaults: Options
     reads: Reads | Callable[[Options], Reads]
     per_class: Collection[str]
+    class_axes: ClassAxes | None
     upgrade: Callable[[Options], Options]
 
     def backbone_options(self, options: Options) -> Options:
@@ -60,6 +63,7 @@ def register_head(
     *,
     reads: Reads | Callable[[Options], Reads] = "map",
     per_class: Collection[str] = ("prior", "graph", "label_vectors"),
+    class_axes: ClassAxes | None = None,
     upgrade: Callable[[Options], Options] = dict,
 ) -> Callable[[HeadClass], HeadClass]:
     """Name a head, for `create_head`, `create_model`, saving and transfer.
@@ -76,6 +80,10 @@ def register_head(
             function from a dict of the options to one of these.
         per_class: The options whose arrays hold a value for each class, and so are left behind
             in a transfer to other classes.
+        class_axes: For each entry of the `state_dict` that has classes along an axis, that axis,
+            or `(0, 1)` for a graph whose rows receive. It lets classes be reordered and added. An
+            axis may hold several blocks of K. A per-class option has its classes on axis 0, and
+            `graph` on both, unless it is named here. It may also be a function from the head.
         upgrade: A function from the options of a saved head to today's. When you add an option,
             let it fill in the value that gives the earlier behaviour, where that is missing.
     """
@@ -83,6 +91,8 @@ def register_head(
         raise TypeError(f'expected a name, as in @register_head("name"), got {name!r}')
     if isinstance(per_class, str):
         raise TypeError(f"expected per_class to be a list of options, such as [{per_class!r}]")
+    if not (class_axes is None or isinstance(class_axes, Mapping) or callable(class_axes)):
+        raise TypeError(f"expected class_axes such as {{'weight': 0}}, got {class_axes!r}")
     if isinstance(reads, int):
         check_sizes(reads=reads)
     elif not callable(reads):
@@ -95,7 +105,9 @@ def register_head(
                 f"expected a free name, but {name!r} is taken by {owner.__module__}."
                 f"{owner.__qualname__}; choose another or, in a notebook, restart the kernel"
             )
-        _HEADS[name] = Registration(name, cls, _defaults(cls), reads, per_class, upgrade)
+        _HEADS[name] = Registration(
+            name, cls, _defaults(cls), reads, per_class, class_axes, upgrade
+        )
         _record_arguments(_HEADS[name])
         return cls
 

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_sizes
 from mlcls.layers.classifier import small_weight
+from mlcls.layers.maps import output_maps
 from mlcls.layers.positions import score_positions
 
 
@@ -36,10 +37,9 @@ class ClassActivationMap(nn.Module):
         self.detach_weight = detach_weight
         self.weight = small_weight(num_classes, channels)
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor, *, with_maps: bool = True) -> Tensor:
         check_features(features, self.channels)
-        weight = self.weight.detach() if self.detach_weight else self.weight
-        return score_positions(features, weight)
+        return output_maps(self, score_positions, features, self.weight, with_maps=with_maps)
 
     def extra_repr(self) -> str:
         return f"{self.channels}, {len(self.weight)}"

@@ -6,7 +6,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from mlcls._checks import check_shape, check_sizes
-from mlcls._precision import at_least_float32
+from mlcls._precision import assert_on_device, at_least_float32
 
 _SLOPE = 0.2
 
@@ -99,7 +99,7 @@ def _log_prior(graph: Tensor, scores: Tensor) -> Tensor:
     per_image = isinstance(graph, Tensor) and graph.ndim == 3
     check_shape("graph", graph, *((batch, size, size) if per_image else (size, size)))
     graph = graph.to(scores.dtype)
-    torch._assert_async(
+    assert_on_device(
         ((graph >= 0) & (graph < torch.inf)).all(),
         "expected a graph with finite, non-negative weights",
     )

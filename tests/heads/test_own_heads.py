@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import mlcls
 from mlcls import Classifier, create_head, create_model, list_heads, register_head, testing
-from mlcls.heads import AvgPoolHead, registry
+from mlcls.heads import AvgPoolHead, registry, select_classes
 from tests.model.saves import config_of, disturbed, round_trip
 
 Output = namedtuple("Output", "logits maps")
@@ -56,6 +56,22 @@ def test_a_registered_head_is_built_saved_and_transferred(tmp_path):
     del registry._HEADS["mine"]
     with pytest.raises(ValueError, match="'mine', which is not registered; import the code"):
         Classifier.from_pretrained(tmp_path)
+
+
+def test_a_head_reorders_its_classes_once_it_declares_their_axes():
+    undeclared = registered("undeclared")(4, 2)
+    with pytest.raises(ValueError, match="undeclared declares no class_axes"):
+        select_classes(undeclared, [1, 0])
+    assert select_classes(undeclared, [0, 1], offsets=[3, 4]).offsets.tolist() == [3, 4]
+    with pytest.raises(ValueError, match=r"each axis of 'score\.bias'"):
+        select_classes(registered(class_axes={"score.weight": 0, "offsets": 0})(4, 2), [1])
+
+    axes = {"score.weight": 0, "score.bias": 0, "offsets": 0}
+    head = registered("declared", per_class=["offsets"], class_axes=axes)(4, 2, offsets=[1, 2])
+    testing.check_head("declared", offsets=[1, 2, 3, 4, 5])
+    assert select_classes(head, [1, 0]).offsets.tolist() == [2, 1]
+    with pytest.raises(ValueError, match="pass offsets= with a value for each of the 3"):
+        select_classes(head, [1, 0, None])
 
 
 def test_a_head_may_pass_its_arguments_on(tmp_path):
@@ -229,12 +245,14 @@ BROKEN = {
     ),
     "saves and loads": initialised(keeps_a_secret) | with_logits(lambda h, x, z: z + h.secret),
     "transfers to other classes": {"__init__": derives_its_width},
+    "reorder its classes": {},
 }
 
 
 @pytest.mark.parametrize("promise", BROKEN)
 def test_check_head_names_the_broken_promise(promise):
-    register_head("broken")(type("Broken", (Sound,), BROKEN[promise]))
+    declared = {} if BROKEN[promise] else {"class_axes": {"score.weight": 0, "offsets": 0}}
+    register_head("broken", **declared)(type("Broken", (Sound,), BROKEN[promise]))
     random_state = torch.get_rng_state()
     with pytest.raises(AssertionError, match=f"broken breaks the promise that .*{promise}"):
         mlcls.testing.check_head("broken")

@@ -1,0 +1,159 @@
+"""A trained head for the same classes in another order, or for more or fewer of them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mlcls.heads.registry import Axes, Options, create_head, recipe_of, registration
+
+Rows = Sequence[int | None]
+
+_START_ANEW = "keep the saved classes in their order, or train a new head with create_model"
+
+
+def select_classes(head: nn.Module, rows: Rows, **changes: Any) -> nn.Module:
+    """A new head whose class i is the trained class `rows[i]`, or a new one where that is None.
+
+    Weights that belong to no class are kept. A new class starts as it does in a new head, and no
+    fixed or learnt graph leads from it to the old classes, unless you pass one.
+
+    Args:
+        head: A registered head that declares its `class_axes`. It is left as it is.
+        rows: For each new class, its place in `head`, or None.
+        **changes: Options to replace. Give those with a value per class in the new order. A head
+            that has `label_vectors` needs them for all classes if one is new.
+
+    Examples:
+        >>> head = create_head("lse_pool", 64, 3)
+        >>> torch.equal(select_classes(head, [2, 0, None]).weight[0], head.weight[2])
+        True
+    """
+    if (recipe := recipe_of(head)) is None:
+        raise ValueError(
+            f"expected a registered head to give other classes or options, got a "
+            f"{type(head).__name__}; load the model as it is, and replace its head"
+        )
+    kind, count, rows = registration(recipe.name), recipe.num_classes, list(rows)
+    kept = [row for row in rows if row is not None]
+    if len(set(kept) & set(range(count))) != len(kept):
+        raise ValueError(f"expected rows to be None, or distinct and below {count}, got {rows}")
+    if kind.backbone_options(recipe.options | changes) != kind.backbone_options(recipe.options):
+        raise _does_not_fit(changes)
+
+    def axes_of(module: nn.Module) -> Mapping[str, Axes]:
+        if rows == list(range(count)):
+            return {}
+        if kind.class_axes is None:
+            raise ValueError(
+                f"expected a head that can reorder its classes, but {kind.name} declares no "
+                f"class_axes in register_head; declare them, {_START_ANEW}"
+            )
+        return kind.class_axes(module) if callable(kind.class_axes) else kind.class_axes
+
+    options, axes = dict(recipe.options), {"graph": (0, 1), **axes_of(head)}
+    for key in options.keys() & kind.per_class:
+        options[key] = _option(key, options[key], axes.get(key, 0), rows, kind.defaults, changes)
+
+    def build(options: Options) -> nn.Module:
+        with torch.device("cpu"):
+            return create_head(kind.name, recipe.in_channels, len(rows), **options)
+
+    # Two heads from the same random numbers differ just where the changes decide the values.
+    with torch.random.fork_rng(devices=[]):
+        unchanged = build(options) if changes else None
+    selected = build(options | changes)
+    axes, parameters = axes_of(selected), dict(selected.named_parameters())
+    decided = _differing(selected, unchanged) if unchanged is not None else set()
+    if decided & parameters.keys() - (axes.keys() if None in rows else set()):
+        raise _does_not_fit(changes)
+    # A buffer that the changes give, such as a graph, is kept as built. A random one is not.
+    if given := decided - parameters.keys():
+        given -= _differing(selected, build(options | changes))
+
+    selected.to(next(head.parameters(), torch.empty(0))).train(head.training)
+    state, trained = selected.state_dict(), head.state_dict()
+    if state.keys() != trained.keys():
+        raise ValueError(
+            f"expected the weights of a plain {kind.name} head with these options, but "
+            f"{sorted(state.keys() ^ trained.keys())[:3]} differ; merge any adapters first, or "
+            "train a new head with create_model"
+        )
+    for key in state.keys() - given:
+        fresh, old = state[key], trained[key]
+        state[key] = _take(old, fresh, axes[key], rows, count) if key in axes else old
+        if isinstance(fresh, Tensor) and state[key].shape != fresh.shape:
+            raise _does_not_fit(changes) if key in decided else _undeclared(kind.name, key)
+    selected.load_state_dict(state)
+    for key, parameter in parameters.items():
+        parameter.requires_grad_(head.get_parameter(key).requires_grad)
+    return selected
+
+
+def _option(
+    name: str, old: object, axes: Axes, rows: Rows, defaults: Options, changes: Options
+) -> object:
+    """An option in the new order. A new class gets the default number, or no edges in a graph."""
+    if not (old.ndim if isinstance(old, Tensor) else isinstance(old, list | tuple)):
+        return old
+    default = defaults.get(name)
+    fill = default if isinstance(default, int | float) else 0
+    has_fill = isinstance(old, Tensor) and (fill is default or isinstance(axes, tuple))
+    if None in rows and not has_fill and name not in changes:
+        raise ValueError(
+            f"expected {name} for the added classes, since the head was built with them; pass "
+            f"{name}= with a value for each of the {len(rows)} classes, in their new order"
+        )
+    if not isinstance(old, Tensor):
+        assert isinstance(old, list | tuple)
+        return changes[name] if name in changes else [old[row or 0] for row in rows]
+    for axis in (axes,) if isinstance(axes, int) else axes:
+        filler = torch.full_like(old.narrow(axis, 0, 1), fill)
+        index = [old.shape[axis] if row is None else row for row in rows]
+        old = torch.cat([old, filler], dim=axis).index_select(
+            axis, torch.tensor(index, device="cpu")
+        )
+    return old
+
+
+def _take(trained: Tensor, fresh: Tensor, axes: Axes, rows: Rows, count: int) -> Tensor:
+    """The trained rows in their new places, and fresh ones between them."""
+    axes = (axes,) if isinstance(axes, int) else axes
+    is_old = torch.tensor([row is not None for row in rows], device=fresh.device)
+    index = torch.tensor([row or 0 for row in rows], device=fresh.device)
+    masks = []
+    for axis in axes:
+        blocks = trained.movedim(axis, -1).unflatten(-1, (-1, count))
+        trained = blocks[..., index].flatten(-2).movedim(-1, axis)
+        mask = is_old.repeat(blocks.shape[-2])
+        masks.append(mask.view(-1, *[1] * (trained.ndim - 1)).movedim(0, axis))
+    if trained.shape != fresh.shape:
+        return trained
+    for mask in masks[1:]:  # An old class receives nothing from a new one.
+        trained = trained * mask
+    return torch.where(masks[0], trained, fresh)
+
+
+def _differing(first: nn.Module, second: nn.Module) -> set[str]:
+    others = second.state_dict()
+    return {
+        key
+        for key, value in first.state_dict().items()
+        if isinstance(value, Tensor) and not (key in others and value.equal(others[key]))
+    }
+
+
+def _does_not_fit(changes: Options) -> ValueError:
+    return ValueError(
+        f"expected options that fit the saved head's weights, but {', '.join(changes)} "
+        "would change them; for a new head, load the model and call "
+        "create_model(model.backbone, ...)"
+    )
+
+
+def _undeclared(name: str, key: str) -> ValueError:
+    return ValueError(
+        f"expected the class_axes of {name} to give each axis of {key!r} that grows with the "
+        f"classes; mend them, {_START_ANEW}"
+    )
