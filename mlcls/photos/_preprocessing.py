@@ -1,21 +1,24 @@
 """How a photo becomes a model's input."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from numbers import Real
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from PIL import Image
-from timm.data import create_transform
-from timm.data.transforms import str_to_interp_mode
+from timm.data import DEFAULT_CROP_PCT, create_transform
+from timm.data.transforms import center_crop_or_pad
 from torch import Tensor
 from torchvision.transforms import Compose
-from torchvision.transforms.functional import pil_to_tensor
 
 from mlcls._checks import check_choice, check_sizes
-from mlcls.photos._reading import Photo, ReadPhoto
+from mlcls.photos._opening import Photo
+from mlcls.photos._reading import ReadPhoto, Size
 
+_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
 MAX_SIDE = 8192
 
 
@@ -46,6 +49,8 @@ class Preprocessing:
         interpolation: As in timm's `create_transform`.
         crop_pct: The same.
         crop_mode: The same.
+        value_range: The values of black and white in files of more than 8 bits, such as
+            `(0, 4095)`. Without it, each file's own bit depth gives them.
     """
 
     input_size: tuple[int, int, int]
@@ -54,10 +59,11 @@ class Preprocessing:
     interpolation: str = "bilinear"
     crop_pct: float | None = 1.0
     crop_mode: str | None = "squash"
+    value_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
-        size = tuple(self.input_size)
-        if len(size) != 3:
+        size = tuple(self.input_size) if isinstance(self.input_size, Iterable) else self.input_size
+        if not isinstance(size, tuple) or len(size) != 3:
             raise ValueError(f"expected input_size to be (channels, height, width), got {size}")
         for side in size:
             check_sizes(input_size=side)
@@ -65,20 +71,32 @@ class Preprocessing:
             raise ValueError(f"expected an input_size within the limit of {MAX_SIDE:,}, got {size}")
         object.__setattr__(self, "input_size", tuple(map(int, size)))
         for name, lowest in (("mean", -math.inf), ("std", 0)):
-            values = tuple(map(float, getattr(self, name)))
-            if len(values) not in (1, size[0]) or not all(lowest < v < math.inf for v in values):
+            values = _finite_numbers(getattr(self, name))
+            if len(values) not in (1, size[0]) or min(values) <= lowest:
                 raise ValueError(
                     f"expected {name} to hold a finite{', positive' * (lowest == 0)} number for "
-                    f"each of {size[0]} channels, got {values}"
+                    f"each of {size[0]} channels, got {getattr(self, name)}"
                 )
             object.__setattr__(self, name, values)
-        if self.crop_pct is not None and not 0.1 <= self.crop_pct <= 10:
-            raise ValueError(f"expected crop_pct from 0.1 to 10, got {self.crop_pct}")
-        check_choice("crop_mode", self.crop_mode or "center", ("squash", "center", "border"))
-        try:
-            str_to_interp_mode(self.interpolation)
-        except KeyError as error:
-            raise ValueError(f"expected an interpolation such as 'bilinear', got {error}") from None
+        if self.crop_pct is not None:
+            most = min(10, *size[1:])
+            if not isinstance(self.crop_pct, Real) or not 0.1 <= self.crop_pct <= most:
+                raise ValueError(f"expected crop_pct from 0.1 to {most}, got {self.crop_pct!r}")
+            object.__setattr__(self, "crop_pct", float(self.crop_pct))
+        if self.crop_mode is not None:
+            check_choice("crop_mode", self.crop_mode, ("squash", "center", "border"))
+        if self.interpolation not in _INTERPOLATIONS:
+            raise ValueError(
+                f"expected an interpolation among {_INTERPOLATIONS}, got {self.interpolation!r}"
+            )
+        if self.value_range is not None:
+            values = _finite_numbers(self.value_range)
+            if len(values) != 2 or values[0] >= values[1]:
+                raise ValueError(
+                    "expected value_range to be the values of black and white in rising order, "
+                    f"such as (0, 4095), got {self.value_range!r}"
+                )
+            object.__setattr__(self, "value_range", values)
 
     @property
     def resizing(self) -> dict[str, str | float | None]:
@@ -86,26 +104,77 @@ class Preprocessing:
         return {key: getattr(self, key) for key in ("interpolation", "crop_pct", "crop_mode")}
 
     def transform(self, augment: Callable[[Image.Image], Image.Image] | None = None) -> Compose:
-        """From a path or a PIL image to a `(C, H, W)` tensor. `augment` precedes the resizing."""
-        read, *rest = self._steps
-        return Compose([read, *([augment] if augment else []), *rest])
+        """From a path or a PIL image to a `(C, H, W)` tensor.
+
+        Args:
+            augment: Changes the upright photo at its full size, before the resizing. Without it,
+                a large JPEG is decoded at a reduced scale.
+        """
+        options = {"mean": self.mean, "std": self.std, **self.resizing}
+        steps = create_transform(self.input_size, **options).transforms
+        if augment is None:
+            return _Transform(self, [self._reader(), *steps])
+        if not callable(augment):
+            raise TypeError(
+                "expected augment to be a function from a PIL image to a PIL image, got "
+                f"{type(augment).__name__}; join several with torchvision's Compose"
+            )
+        return Compose([self._reader(), augment, *steps])
 
     def frame(self, photo: Photo) -> Framed:
         """All but the normalisation, which `normalize` does for a batch on any device."""
-        read, resize, crop, *_ = self._steps
-        upright = read(photo)
-        resized = resize(upright)
-        pixels = pil_to_tensor(crop(resized)).permute(1, 2, 0)
-        return Framed(pixels, upright.size[::-1], resized.size[::-1])
+        resized, size = self._resized(photo)
+        fill = [round(255 * value) for value in self.mean] if self.crop_mode == "border" else 0
+        cropped = center_crop_or_pad(resized, list(self.input_size[1:]), fill)
+        pixels = torch.from_numpy(np.atleast_3d(np.array(cropped)))
+        return Framed(pixels, size[::-1], resized.size[::-1])
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """From `(B, H, W, C)` uint8 to `(B, C, H, W)` float32."""
-        images = pixels.permute(0, 3, 1, 2).contiguous().float() / 255
-        mean, std = (images.new_tensor(values)[:, None, None] for values in (self.mean, self.std))
-        return (images - mean) / std
+        images = pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+        # Filled on the device, since a copy from the host would wait for the GPU.
+        mean, std = (
+            torch.stack([images.new_full((1, 1), value) for value in values])
+            for values in (self.mean, self.std)
+        )
+        return (images / 255).sub_(mean).div_(std)
 
-    @cached_property
-    def _steps(self) -> list[Callable]:
-        options = {"mean": self.mean, "std": self.std, **self.resizing}
-        timm_steps = create_transform(self.input_size, **options).transforms
-        return [ReadPhoto(self.input_size[0]), *timm_steps]
+    def _reader(self) -> ReadPhoto:
+        return ReadPhoto(self.input_size[0], self.value_range)
+
+    def _resized(self, photo: Photo) -> tuple[Image.Image, Size]:
+        resample = Image.Resampling[self.interpolation.upper()]
+        return self._reader().resized(photo, self._size_for, resample)
+
+    def _size_for(self, size: Size) -> Size:
+        """The (width, height) to which timm's steps resize a photo, rounded as they round."""
+        share = self.crop_pct or DEFAULT_CROP_PCT
+        height, width = (math.floor(side / share) for side in self.input_size[1:])
+        if self.crop_mode == "squash":
+            return width, height
+        if self.crop_mode != "border" and width == height:
+            return int(width * size[0] / min(size)), int(height * size[1] / min(size))
+        ratio = (max if self.crop_mode == "border" else min)(size[0] / width, size[1] / height)
+        return max(1, round(size[0] / ratio)), max(1, round(size[1] / ratio))
+
+
+class _Transform(Compose):
+    """Reads and resizes in one go, unless its list of steps has been changed."""
+
+    def __init__(self, preprocessing: Preprocessing, steps: list[Callable]) -> None:
+        super().__init__(steps)
+        self._preprocessing, self._first_steps = preprocessing, steps[:2]
+
+    def __call__(self, photo: Photo) -> Tensor:
+        if self.transforms[:2] != self._first_steps:
+            return super().__call__(photo)
+        return Compose(self.transforms[2:])(self._preprocessing._resized(photo)[0])
+
+
+def _finite_numbers(values: Iterable[float]) -> tuple[float, ...]:
+    """The values as floats, or nothing if any is not a number that float32 holds."""
+    try:
+        numbers = tuple(map(float, values))
+    except (TypeError, ValueError, OverflowError):
+        return ()
+    return numbers if all(abs(n) < 1e38 for n in numbers) and not isinstance(values, str) else ()

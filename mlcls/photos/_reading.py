@@ -1,21 +1,41 @@
-"""Photos of any orientation and colour mode, as the 8-bit pictures that a viewer shows."""
+"""Photos of any orientation, depth and colour mode, as the 8-bit pictures that a viewer shows."""
 
-import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
-Photo = str | os.PathLike[str] | Image.Image
+from mlcls.photos._colour import in_srgb
+from mlcls.photos._depth import Range, eight_bit
+from mlcls.photos._opening import Photo, check_pixels, opened
+
+Size = tuple[int, int]
 
 _MODES = {1: "L", 3: "RGB"}
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# A JPEG of more pixels is decoded at a reduced scale that leaves this many times the needed sides.
+_SMALL, _ROOM = 1024 * 1024, 1.5
 
 
 @dataclass
 class ReadPhoto:
-    """From a path or a PIL image to an upright picture with so many channels."""
+    """From a path or a PIL image to a new, upright picture in sRGB or grey, at its full size.
+
+    Args:
+        channels: 1 or 3.
+        value_range: The values of black and white in files of more than 8 bits.
+    """
 
     channels: int = 3
+    value_range: Range | None = None  # old pickles
 
     def __post_init__(self) -> None:
         if self.channels not in _MODES:
@@ -25,40 +45,46 @@ class ReadPhoto:
             )
 
     def __call__(self, photo: Photo) -> Image.Image:
-        if not isinstance(photo, str | os.PathLike | Image.Image):
-            raise TypeError(
-                f"expected a path or a PIL image, got {type(photo).__name__}; for an array, use "
-                "Image.fromarray, and for prepared tensors, call the model itself"
-            )
-        try:
-            if isinstance(photo, Image.Image):
-                return self._as_shown(photo)
-            with Image.open(photo) as image:
-                return self._as_shown(image)
-        except FileNotFoundError:
-            raise
-        # Pillow's decoders raise all of these for a damaged file.
-        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-            name = getattr(photo, "filename", None) or photo
-            raise OSError(f"cannot read the photo {name}: {error}") from error
+        with opened(photo) as image:
+            return _upright(self._decoded(image), _orientation(image))
 
-    def _as_shown(self, image: Image.Image) -> Image.Image:
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith(("I", "F")):
-            image = _eight_bit(image)
-        if image.has_transparency_data:  # The colours under transparent pixels are arbitrary.
-            image = Image.alpha_composite(
-                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-            )
-        return image.convert(_MODES[self.channels])
+    def resized(
+        self, photo: Photo, size_for: Callable[[Size], Size], resample: Image.Resampling
+    ) -> tuple[Image.Image, Size]:
+        """The picture at `size_for` its (width, height), and that size before the resizing."""
+        with opened(photo) as image:
+            is_large = image.width * image.height > _SMALL
+            if image.format == "JPEG" and is_large and resample != Image.Resampling.NEAREST:
+                orientation = _orientation(image)
+                axes = slice(None, None, -1 if orientation >= 5 else 1)
+                size = image.size[axes]
+                width, height = _checked(size_for(size))[axes]
+                if draft := image.draft(None, (round(_ROOM * width), round(_ROOM * height))):
+                    # The box leaves out what the decoder adds to complete its last pixels.
+                    small = self._decoded(image).resize((width, height), resample, box=draft[1])
+                    return _upright(small, orientation), size
+            upright = _upright(self._decoded(image), _orientation(image))
+            return upright.resize(_checked(size_for(upright.size)), resample), upright.size
+
+    def _decoded(self, image: Image.Image) -> Image.Image:
+        picture = in_srgb(eight_bit(image, self.value_range)).convert(_MODES[self.channels])
+        picture.info = {}  # Reading it again must not turn it or apply the profile once more.
+        return picture
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Scale the full range down, where Pillow's `convert` would clip it at 255."""
-    values, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
-    if not (values.min() >= 0 and values.max() <= white):
-        raise ValueError(
-            f"expected values from 0 to {white} in mode {image.mode}, got {values.min():g} to "
-            f"{values.max():g}; scale it to 8 or 16 bits"
-        )
-    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+def _checked(size: Size) -> Size:
+    check_pixels(*size)  # A thin strip grows without bound when its short side is fitted.
+    return size
+
+
+def _orientation(image: Image.Image) -> int:
+    """Ask after decoding: Pillow then turns a TIFF itself, and finds the EXIF at a PNG's end."""
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # A viewer shows the picture, whatever is wrong with its EXIF.
+        return 1
+    return int(orientation) if orientation in _TURNS else 1
+
+
+def _upright(picture: Image.Image, orientation: int) -> Image.Image:
+    return picture.transpose(_TURNS[orientation]) if orientation in _TURNS else picture
