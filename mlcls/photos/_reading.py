@@ -22,7 +22,7 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 # A JPEG of more pixels is decoded at a reduced scale that leaves this many times the needed sides.
-_SMALL, _ROOM = 1024 * 1024, 1.5
+_SMALL, _ROOM = 1024 * 1024, 1.6
 
 
 @dataclass
