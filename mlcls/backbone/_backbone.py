@@ -1,5 +1,7 @@
 """A model of timm or transformers as a source of NCHW feature maps."""
 
+from collections.abc import Mapping
+from dataclasses import fields, replace
 from itertools import groupby
 from statistics import fmean
 from typing import Any
@@ -9,22 +11,56 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_shape, check_sizes
 from mlcls.backbone import _timm, _transformers
-from mlcls.backbone._sizes import SizesSeen, height_and_width
+from mlcls.backbone._sizes import Size, SizesSeen, height_and_width
 from mlcls.backbone.depth import depths, hold_frozen
 from mlcls.backbone.probing import (
     LOST_LAYERS,
     Removed,
     drop_unused,
+    empty_caches,
     probing,
     sample_image,
     tracing,
 )
+from mlcls.photos import Preprocessing
 
-WHOLE_PHOTO = {"interpolation": "bilinear", "crop_pct": 1.0, "crop_mode": "squash"}
+_RESIZING = ("interpolation", "crop_pct", "crop_mode")
+# The attributes of a trunk that show its `Preprocessing`.
+VIEWS = ("resizing", *(f.name for f in fields(Preprocessing) if f.name not in _RESIZING))
 
 # Past this, a model that takes any size is tried on a small image, which tells as much.
 _LARGEST_TRIAL_SIDE = 1024
 _SMALL_TRIAL_SIDE = 448  # a multiple of the usual strides, patches and windows
+
+
+class _Resizing(dict):
+    """A dict whose changes reach the backbone. Its copies and pickles are plain."""
+
+    def __init__(self, backbone: "Backbone") -> None:
+        super().__init__(backbone.preprocessing.resizing)
+        self.backbone = backbone
+
+    def __setitem__(self, key: str, value: object) -> None:
+        self.update({key: value})
+
+    def update(self, *changes: Mapping, **more: object) -> None:  # type: ignore[override]
+        self.backbone.resizing = dict(*changes, **more)
+        super().update(*changes, **more)
+
+    def __reduce__(self) -> tuple:
+        return dict, (dict(self),)
+
+
+def _view(name: str) -> property:
+    def get(backbone: "Backbone") -> object:
+        return _Resizing(backbone) if name == "resizing" else getattr(backbone.preprocessing, name)
+
+    def change(backbone: "Backbone", value: Any) -> None:
+        changes = dict(value) if name == "resizing" else {name: value}
+        backbone.preprocessing = replace(backbone.preprocessing, **changes)
+        backbone._sizes_seen.chosen |= name == "input_size"
+
+    return property(get, change)
 
 
 class Backbone(nn.Module):
@@ -50,7 +86,9 @@ class Backbone(nn.Module):
     Attributes:
         model: The model, without its classifier.
         channels: The width of the output, or a list of widths if `num_stages` is above one.
-        input_size: The `(C, H, W)` that the model was built for.
+        preprocessing: How a photo becomes its input. The next four are views of this.
+        input_size: The `(C, H, W)` of its photos: the size that you stated, or else the one at
+            which it was trained, or else the model's own.
         mean: The mean to subtract from each channel of images in [0, 1].
         std: The deviation to divide each channel by.
         resizing: How photos are brought to `input_size`, as arguments of timm's
@@ -70,6 +108,11 @@ class Backbone(nn.Module):
         [128, 256, 512]
     """
 
+    input_size: tuple[int, int, int]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    resizing: Mapping[str, Any]
+
     @torch.inference_mode(False)  # the trial run needs autograd
     def __init__(
         self,
@@ -86,6 +129,8 @@ class Backbone(nn.Module):
         if embedding and num_stages > 1:
             raise ValueError("expected either an embedding or several stages, got both")
         size = None if img_size is None else height_and_width(img_size)
+        if size is not None:
+            Preprocessing((1, *size), (0,), (1,))  # refuses a size past the limit before any work
         self.model: Any
         if isinstance(model_or_name, str):
             self._is_timm = not model_or_name.startswith(_transformers.PREFIX)
@@ -102,10 +147,8 @@ class Backbone(nn.Module):
         own = self._library.preprocessing(self.model)
         in_chans, *native_size = own["input_size"]
         height, width = size or native_size
-        self.input_size: tuple[int, int, int] = (in_chans, height, width)
-        self.mean = _per_channel(own["mean"], in_chans)
-        self.std = _per_channel(own["std"], in_chans)
-        self.resizing = dict(WHOLE_PHOTO)
+        mean, std = (_per_channel(own[name], in_chans) for name in ("mean", "std"))
+        self._preprocessing = Preprocessing((in_chans, height, width), mean, std)
         self.num_stages = num_stages
         self.embedding = embedding
         self._sizes_seen = SizesSeen(chosen=size is not None)
@@ -117,7 +160,7 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor | list[Tensor]:
         hint = "pass a channels-first batch; in_chans sets the number of channels"
-        check_shape("images", images, "B", self.input_size[0], "H", "W", hint=hint)
+        check_shape("images", images, "B", self._preprocessing.input_size[0], "H", "W", hint=hint)
         if not images.is_floating_point():
             raise TypeError(
                 f"expected floating-point images, got {images.dtype}; scale them to [0, 1] and "
@@ -127,15 +170,34 @@ class Backbone(nn.Module):
             outputs = self._outputs(images)
         except (AssertionError, RuntimeError) as error:
             size = tuple(images.shape[2:])
-            if size == self.input_size[1:] or isinstance(error, torch.OutOfMemoryError):
+            built_for = self._preprocessing.input_size[1:]
+            if size == built_for or isinstance(error, torch.OutOfMemoryError):
                 raise
             raise ValueError(
-                f"the backbone was built for images of size {self.input_size[1:]} and failed on "
+                f"the backbone was built for images of size {built_for} and failed on "
                 f"{size}: {error}\nIf the size is the cause, build it with img_size={size}. "
                 "Most ViTs take any multiple of their patch size with dynamic_img_size=True."
             ) from error
         self._sizes_seen.add(images.shape[2], images.shape[3], self.training)
         return outputs if self.num_stages > 1 else outputs[0]
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """How a photo becomes this backbone's input."""
+        own, (size, *rivals) = self._preprocessing, self._sizes_in_use()
+        if rivals or size == own.input_size[1:]:
+            return own
+        try:
+            return replace(own, input_size=(own.input_size[0], *size))
+        except ValueError:  # past the limit, so predicting will ask for a size
+            return own
+
+    @preprocessing.setter
+    def preprocessing(self, value: Preprocessing) -> None:
+        if value.input_size[0] != self._preprocessing.input_size[0]:
+            raise ValueError(f"expected an input_size that starts with {self.input_size[0]}")
+        self._sizes_seen.chosen |= value.input_size != self.input_size
+        self._preprocessing = value
 
     @property
     def stride(self) -> int:
@@ -175,14 +237,8 @@ class Backbone(nn.Module):
         """Recompute the blocks' activations in the backward pass, to save memory."""
         self._library.set_grad_checkpointing(self.model, enable)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        added_since_first_release = {
-            "embedding": False,
-            "_is_timm": True,
-            "_sizes_seen": SizesSeen(chosen=True),
-            "_trainable": None,
-        }
-        super().__setstate__(added_since_first_release | state)
+    def _sizes_in_use(self) -> list[Size]:
+        return self._sizes_seen.in_use(self._preprocessing.input_size[1:])
 
     @property
     def _library(self) -> Any:
@@ -237,6 +293,7 @@ class Backbone(nn.Module):
                 raise ValueError(LOST_LAYERS)
             check_shape("an embedding", outputs[0], 1, "E", hint="choose a global_pool that pools")
         drop_unused(self.model, outputs, called)
+        empty_caches(self.model)
         return outputs
 
     @torch.no_grad()
@@ -250,6 +307,10 @@ class Backbone(nn.Module):
             ends = [depth * step // count - 1 for step in range(1, count + 1)]
         # Counted from the end, since some models number a stem that they leave out by default.
         self._indices = [index - depth for index in ends[-count:]]
+
+
+for _name in VIEWS:
+    setattr(Backbone, _name, _view(_name))
 
 
 def inner_backbone(trunk: nn.Module) -> Backbone | None:

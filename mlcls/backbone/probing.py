@@ -1,13 +1,15 @@
 """Trial runs that learn a model's shapes and live parameters, and leave no trace on it."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from threading import Lock
 
 import torch
 from torch import Tensor, nn
 
 from mlcls._precision import autocast_off
-from mlcls.backbone._sizes import SizesSeen
+from mlcls.backbone._sizes import only_looking
 
 LOST_LAYERS = (
     "expected a model that still has the layers for this output, but it lacks them or an earlier "
@@ -19,17 +21,41 @@ class Removed(nn.Identity):
     """Stands where `drop_unused` took a layer out."""
 
 
+# The modules that are in eval mode only for the time being, and how many callers need each so.
+_borrowed: Counter[nn.Module] = Counter()
+_borrowing = Lock()
+
+
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Put a model in eval mode, then restore each module's own mode."""
-    modes = {module: module.training for module in model.modules()}
+    """Run a model in eval mode. What was training goes back to it when the last thread is done."""
+    with _borrowing:
+        modules = [module for module in model.modules() if module.training or module in _borrowed]
+        _borrowed.update(modules)
+        for module in modules:
+            module.training = False
     try:
-        model.eval()
-        yield
+        with only_looking():
+            yield
     finally:
-        model.train()  # empties the caches that models such as LeViT fill in eval mode
-        for module, training in modes.items():
-            module.training = training
+        with _borrowing:
+            _borrowed.subtract(modules)
+            for module in modules:
+                if not _borrowed[module]:
+                    del _borrowed[module]
+                    module.training = True
+            for module in modules:  # as in `empty_caches`, but never on a part that is in eval
+                has_own_train = type(module).train is not nn.Module.train
+                if has_own_train and all(part.training for part in module.modules()):
+                    empty_caches(module)
+
+
+def empty_caches(model: nn.Module) -> None:
+    """Models such as LeViT keep results of eval mode, which only a call of `train` clears."""
+    modes = {module: module.training for module in model.modules()}
+    model.train()
+    for module, training in modes.items():
+        module.training = training
 
 
 @contextmanager
@@ -42,16 +68,14 @@ def probing(model: nn.Module) -> Iterator[None]:
         # Autocast would go on using its casts of these weights after others have been loaded.
         for weight in {weight.device: weight for weight in model.parameters()}.values():
             stack.enter_context(autocast_off(weight))
-        for module in model.modules():
-            if isinstance(sizes := vars(module).get("_sizes_seen"), SizesSeen):
-                stack.enter_context(sizes.unchanged())
         yield
 
 
 def sample_image(model: nn.Module, size: Sequence[int]) -> Tensor:
     """A batch of one image, always the same, on the model's device and in its precision."""
     generator = torch.Generator().manual_seed(0)
-    return torch.randn(1, *size, generator=generator, device="cpu").to(next(model.parameters()))
+    image = torch.randn(1, *size, generator=generator, device="cpu")
+    return image.to(next(model.parameters(), image))
 
 
 @contextmanager

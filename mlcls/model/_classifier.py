@@ -2,16 +2,22 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
+from torchvision.transforms import Compose
 
-from mlcls._checks import check_shape, check_sizes, checked_class_names
-from mlcls.heads.registry import recipe_of
-from mlcls.metrics import Calibration
-from mlcls.model import _hub, _loading, _locating, _optimizing, _predicting, _saving, _transfer
-from mlcls.model._wrappers import LogitsOnly, WithLoss, uncompiled
+from mlcls import inference, storage
+from mlcls._checks import check_sizes
+from mlcls.backbone import features_for_head
+from mlcls.backbone.trunks import settled_preprocessing
+from mlcls.inference import Batches, Decisions, OnError
+from mlcls.metrics import Calibration, calibrate, tune_thresholds
+from mlcls.model import _deciding, _loading, _optimizing, _saving, _transfer
+from mlcls.model._wrappers import LogitsOnly, WithLoss
 from mlcls.photos import Photo
 
 
@@ -24,10 +30,6 @@ class Classifier(nn.Module):
         class_names: One name for each logit. They are saved with the model.
         single_label: Each image has exactly one class, so `predict` uses a softmax.
 
-    Attributes:
-        calibration: What `mlcls.metrics.calibrate` returns, or `None`. It is saved with the model,
-            and gives `predict` its probabilities.
-
     Examples:
         >>> import torch, torchvision
         >>> from mlcls import Classifier, create_head
@@ -36,10 +38,6 @@ class Classifier(nn.Module):
         >>> model(torch.rand(2, 3, 64, 64)).logits.shape
         torch.Size([2, 20])
     """
-
-    single_label = False
-    calibration: Calibration | None = None
-    _thresholds: Tensor | None = None
 
     def __init__(
         self,
@@ -58,31 +56,85 @@ class Classifier(nn.Module):
                 )
         self.backbone: Any = backbone
         self.head: Any = head
-        self.class_names = self._checked_names(class_names)
-        self.single_label = single_label
+        self._decisions = Decisions()
+        self._decide(class_names=class_names, single_label=bool(single_label))
 
     def forward(self, images: Tensor, **head_options: Any) -> Any:
-        return self.head(self.backbone(images), **head_options)
+        features = features_for_head(self.backbone, images, self.head.training)
+        return self.head(features, **head_options)
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """A copy of the names, one for each logit, or `None`. Set it to rename the classes."""
+        names = self._decisions.class_names
+        return None if names is None else list(names)
+
+    @class_names.setter
+    def class_names(self, names: Iterable[str] | None) -> None:
+        self._decide(class_names=names)
+
+    @property
+    def single_label(self) -> bool:
+        """Whether each image has exactly one class."""
+        return self._decisions.single_label
+
+    @single_label.setter
+    def single_label(self, value: bool) -> None:
+        self._decide(single_label=bool(value))
 
     @property
     def thresholds(self) -> Tensor | None:
         """The logit above which `predict` names each class: `(K,)` on the CPU, or `None`.
 
-        Set it to what `mlcls.metrics.tune_thresholds` returns. It is saved with the model, and
-        applies to the model's own logits, before any calibration.
+        They apply to the model's own logits, before any calibration. Setting them declares that
+        they hold for the model as it is now.
         """
-        return self._thresholds
+        return self._decisions.thresholds
 
     @thresholds.setter
     def thresholds(self, values: Tensor | Sequence[float] | None) -> None:
-        if values is not None:
-            values = torch.as_tensor(values, device="cpu").detach()
-            values = values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
-            count = self._count_classes() or "K"
-            check_shape("thresholds", values, count, hint="pass one logit for each class")
-            if values.isnan().any():
-                raise ValueError("expected thresholds without NaN; inf predicts a class never")
-        self._thresholds = values
+        self._decide(thresholds=values)
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """What gives `predict` its probabilities, as from `mlcls.metrics.calibrate`, or `None`.
+
+        Setting it declares that it holds for the model as it is now.
+        """
+        return self._decisions.calibration
+
+    @calibration.setter
+    def calibration(self, value: Calibration | None) -> None:
+        self._decide(calibration=value)
+
+    def tune_decisions(
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        *,
+        min_precision: float | None = None,
+        confidence: float | None = None,
+        ignore_index: int | None = None,
+    ) -> None:
+        """Set `thresholds` and `calibration` from validation photos, once training is over.
+
+        Both belong to the weights, size and head that the model has now. After any of those
+        changes, `predict` refuses them until you call this again.
+
+        Args:
+            logits: (N, K), this model's logits on validation photos, as from `predict_logits`.
+            targets: (N, K) in [0, 1].
+            min_precision: Seek the best recall at this precision, instead of the best F1.
+            confidence: With `min_precision`, guarantee it for each class at this confidence.
+            ignore_index: The target value that marks an unknown label.
+        """
+        _deciding.check_are_logits(logits)
+        shared: dict[str, Any] = {"ignore_index": ignore_index, "class_names": self.class_names}
+        goal: dict[str, Any] = {"min_precision": min_precision, "confidence": confidence}
+        self._decide(
+            thresholds=tune_thresholds(logits, targets, **goal, **shared),
+            calibration=calibrate(logits, targets, **shared),
+        )
 
     def logits_only(self) -> nn.Module:
         """This model, with the same weights, as a module that returns a plain `(B, K)` tensor.
@@ -147,13 +199,52 @@ class Classifier(nn.Module):
             )
         self.backbone.set_grad_checkpointing(enable)
 
-    def transform(self) -> Callable[[Photo], Tensor]:
-        """The preprocessing for evaluation, from a path or a PIL image to a `(C, H, W)` tensor.
+    def transform(self, augment: Callable[[Image.Image], Image.Image] | None = None) -> Compose:
+        """The preprocessing, from a path or a PIL image to a `(C, H, W)` tensor.
 
         It turns the photo upright, converts its colours, and then follows the backbone's
         `input_size`, `resizing`, `mean` and `std`.
+
+        Args:
+            augment: For training, a change of the PIL image, which comes before the resizing.
         """
-        return _predicting.transform(self)
+        return settled_preprocessing(self.backbone, to_train=True).transform(augment)
+
+    def encode(
+        self,
+        photos: Iterable[Photo],
+        *,
+        cache: str | os.PathLike[str] | None = None,
+        batch_size: int = 32,
+        progress: bool = True,
+    ) -> inference.Features:
+        """Run the backbone once, so that the head can train on `features[rows]`.
+
+        Args:
+            photos: Paths or PIL images. They are read a batch at a time.
+            cache: A folder that keeps the features in float16, in place of memory. A later call
+                computes only what is missing for this backbone, size, preprocessing and photo.
+            batch_size: How many photos pass through the backbone at once.
+            progress: Show a progress bar.
+        """
+        batches = self._batches(photos, batch_size, progress)
+        return inference.encode(self.backbone, self.head, batches, cache)
+
+    def predict_logits(
+        self,
+        photos: Iterable[Photo],
+        *,
+        batch_size: int = 32,
+        progress: bool = True,
+        on_error: OnError = "raise",
+    ) -> Tensor:
+        """The raw scores, `(N, K)` on the CPU. The arguments are those of `predict`.
+
+        A photo that is skipped gets a row of NaN.
+        """
+        batches = self._batches(photos, batch_size, progress, on_error)
+        count = _transfer.count_classes(self.head)
+        return inference.predict_logits(self.logits_only(), batches, count)
 
     def predict(
         self,
@@ -162,7 +253,8 @@ class Classifier(nn.Module):
         top_k: int | None = None,
         batch_size: int = 32,
         progress: bool = True,
-    ) -> list[list[tuple[str, float]]]:
+        on_error: OnError = "raise",
+    ) -> list[list[tuple[str, float]] | None]:
         """The labels of each photo as `(name, probability)`, the likeliest first.
 
         A label is named if its logit is above its threshold or, without `thresholds`, if its
@@ -174,6 +266,9 @@ class Classifier(nn.Module):
                 many classes, and one by default.
             batch_size: How many photos pass through the model at once.
             progress: Show a progress bar.
+            on_error: `"skip"` puts `None` in the place of a photo that cannot be read, and warns
+                of its name and the reason. A function skips it too, and is called with the photo
+                and the error.
 
         Examples:
             >>> from PIL import Image
@@ -184,7 +279,8 @@ class Classifier(nn.Module):
             >>> model.predict([Image.new("RGB", (40, 30))], progress=False)
             [[('cat', ...)]]
         """
-        return _predicting.predict(self, photos, top_k, batch_size, progress)
+        batches = self._batches(photos, batch_size, progress, on_error)
+        return inference.predict(self.logits_only(), self._current_decisions(), batches, top_k)
 
     def locate(
         self,
@@ -197,7 +293,8 @@ class Classifier(nn.Module):
         top_k: int | None = None,
         batch_size: int = 8,
         progress: bool = True,
-    ) -> list[dict[str, Any]]:
+        on_error: OnError = "raise",
+    ) -> list[dict[str, Any] | None]:
         """Boxes for the labels that `predict` names, in the pixels of each upright photo.
 
         A label can have several boxes, or none if its map is nowhere positive. It needs SciPy.
@@ -211,6 +308,7 @@ class Classifier(nn.Module):
             top_k: As in `predict`.
             batch_size: How many photos pass through the model at once.
             progress: Show a progress bar.
+            on_error: As in `predict`.
 
         Returns:
             For each photo a dict, on the CPU and best box first: `"boxes"`, (n, 4) corners
@@ -224,8 +322,18 @@ class Classifier(nn.Module):
             >>> list(model.locate([Image.new("RGB", (40, 30))], progress=False)[0])
             ['boxes', 'labels', 'scores', 'names']
         """
-        views = {"scales": scales, "flip": flip}
-        return _locating.locate(self, photos, threshold, views, refine, top_k, batch_size, progress)
+        batches = self._batches(photos, batch_size, progress, on_error)
+        return inference.locate(
+            self,
+            self.logits_only(),
+            self._current_decisions(),
+            batches,
+            threshold=threshold,
+            scales=scales,
+            flip=flip,
+            refine=refine,
+            top_k=top_k,
+        )
 
     @torch.inference_mode(False)
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
@@ -238,7 +346,9 @@ class Classifier(nn.Module):
         Args:
             save_directory: The folder, which is made if need be. Its other files are kept.
         """
-        _saving.save(self, save_directory)
+        saved, obstacles = _saving.describe(self, self.backbone, self.head, self._decisions)
+        storage.write(Path(save_directory), saved)
+        _saving.warn_of(obstacles)
 
     @torch.inference_mode(False)
     def push_to_hub(
@@ -246,7 +356,7 @@ class Classifier(nn.Module):
         repo_id: str,
         *,
         metrics: Mapping[str, float] | None = None,
-        private: bool | None = None,
+        private: bool = True,
         token: str | bool | None = None,
         commit_message: str = "Upload model",
     ) -> str:
@@ -259,7 +369,10 @@ class Classifier(nn.Module):
             token: The access token, if you are not logged in.
             commit_message: Of the upload.
         """
-        return _hub.push(self, repo_id, metrics, private, token, commit_message)
+        saved, obstacles = _saving.describe(self, self.backbone, self.head, self._decisions)
+        url = storage.upload(saved, repo_id, metrics, private is not False, token, commit_message)
+        _saving.warn_of(obstacles)
+        return url
 
     @classmethod
     @torch.inference_mode(False)
@@ -284,7 +397,8 @@ class Classifier(nn.Module):
             dir_or_hub_id: A folder or, as a string, the id of a Hugging Face Hub repository.
             num_classes: Another number of classes, for transfer. The head's layers whose shapes
                 depend on it start afresh, and all other weights are kept.
-            class_names: Names to replace the saved ones.
+            class_names: The classes that you want, which are matched to the saved ones by name. A
+                list of the same length whose shared names stay in place renames the others.
             img_size: Another image size, for which the backbone's positions are resampled.
             backbone: A module to fill with the saved backbone's weights, all of which must fit.
                 It is needed for a trunk that a config cannot describe, and stays on its device.
@@ -306,7 +420,7 @@ class Classifier(nn.Module):
         """
         if num_classes is not None:
             check_sizes(num_classes=num_classes)
-        folder = _hub.locate(
+        folder = storage.download(
             dir_or_hub_id,
             revision=revision,
             cache_dir=cache_dir,
@@ -315,17 +429,22 @@ class Classifier(nn.Module):
         )
         # A default device would move the model, and draw from another random generator.
         with torch.device("cpu"):
-            model = _loading.load(cls, folder, backbone, head)
+            model, decisions = _loading.load(cls, folder, backbone, head)
             if img_size is not None:
-                _transfer.resize(model, img_size)
-            _transfer.adapt(model, num_classes, class_names, head_kwargs)
+                model.backbone = _transfer.resized(model.backbone, img_size)
+            model._decisions = _transfer.adapt(
+                model, decisions, num_classes, class_names, head_kwargs
+            )
         return model.eval()
 
-    def _count_classes(self) -> int | None:
-        recipe = recipe_of(uncompiled(self.head))
-        return getattr(self.head, "num_classes", recipe and recipe.num_classes)
+    def _batches(
+        self, photos: Iterable[Photo], size: int, progress: bool, on_error: OnError = "raise"
+    ) -> Batches:
+        return Batches(photos, settled_preprocessing(self.backbone), size, progress, on_error)
 
-    def _checked_names(self, class_names: Iterable[str] | None) -> list[str] | None:
-        if class_names is None:
-            return None
-        return checked_class_names(class_names, self._count_classes())
+    def _decide(self, **changes: Any) -> None:
+        self._decisions = _deciding.changed(self._decisions, self, changes)
+
+    def _current_decisions(self) -> Decisions:
+        self._decisions = _deciding.current(self._decisions, self)
+        return self._decisions

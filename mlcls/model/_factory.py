@@ -6,19 +6,19 @@ from typing import Any
 
 from torch import nn
 
-from mlcls._checks import check_sizes
+from mlcls._checks import check_sizes, checked_class_names
 from mlcls.backbone import Backbone, insert_fused_attention
+from mlcls.backbone.saving import reshaped_backbone
 from mlcls.heads.registry import create_head, registration
 from mlcls.model._classifier import Classifier
-from mlcls.model._transfer import reshaped_backbone
 
 
 def create_model(
     backbone: str | nn.Module,
     head: str = "avg_pool",
     *,
-    num_classes: int,
-    pretrained: bool = False,
+    num_classes: int | None = None,
+    pretrained: bool | None = None,
     img_size: int | tuple[int, int] | None = None,
     backbone_kwargs: dict[str, Any] | None = None,
     fused_attention: bool = False,
@@ -32,7 +32,7 @@ def create_model(
         backbone: A timm name, `"transformers:owner/name"`, a model of either library, or a
             `Backbone`. A model is copied, and the result takes its device and precision.
         head: One of `list_heads()`.
-        num_classes: The number of logits, K.
+        num_classes: The number of logits, K. It follows from `class_names`, if those are given.
         pretrained: Load the pretrained weights for the name.
         img_size: The side, or height and width, of the images. `transform` and `predict` use it,
             and timm's ViTs and Swins need it for any size but their own.
@@ -54,6 +54,11 @@ def create_model(
     """
     kind, backbone_kwargs = registration(head), backbone_kwargs or {}
     kind.check_options(head_kwargs)
+    if class_names is not None:
+        class_names = checked_class_names(class_names, num_classes, to_look_up=True)
+        num_classes = len(class_names)
+    if num_classes is None:
+        raise TypeError("expected num_classes or class_names, got neither")
     check_sizes(num_classes=num_classes)
     reads = kind.backbone_options(head_kwargs)
     if backbone_kwargs.get("global_pool") and not reads["embedding"]:

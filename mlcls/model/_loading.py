@@ -1,110 +1,117 @@
-"""From a saved folder, of any format so far, to a `Classifier`."""
+"""From a saved config and its weights to a model.
 
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+A config is untrusted: it can choose among known architectures and registered heads, and can never
+name a file, a download or an import.
+"""
+
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import nn
 
-from mlcls.backbone import inner_backbone
+from mlcls import storage
+from mlcls._checks import repeated
+from mlcls.backbone.saving import current_weights, rebuild_backbone, restore_sizes
+from mlcls.backbone.trunks import set_preprocessing
+from mlcls.heads.registry import create_head, list_heads, registration
+from mlcls.inference import Decisions, Fingerprint
 from mlcls.metrics import Calibration
-from mlcls.model import _config, _folder
-from mlcls.model._config import Json, Tensors
-from mlcls.model._weights import check_fits, check_same, fill, of_part, restore, saved_state
+from mlcls.model._weights import check_fits, fill, make_ready, of_part, saved_state
+from mlcls.model._wrappers import LogitsOnly
+from mlcls.photos import Preprocessing
+from mlcls.storage import Json, Tensors
 
-_ADDED_IN_FORMAT_2 = {"single_label": False, "thresholds": None, "calibration": None}
+Model = TypeVar("Model", bound=nn.Module)
 
 
-def load(cls: type, folder: Path, backbone: nn.Module | None, head: nn.Module | None) -> Any:
-    """Build the parts that were not given, and fill the others once all is known to fit."""
-    config, tensors, metadata = _folder.read(folder)
-    config = _ADDED_IN_FORMAT_2 | config
-    given = {"backbone": backbone, "head": head}
-    with _blaming_the_config(folder, config):
-        _check_belong_together(config, metadata)
-        weights_only = {part: config[part]["class"] for part in given if not config[part]["name"]}
-    for part, module in given.items():
+def load(
+    join: Callable[..., Model], folder: Path, trunk: nn.Module | None, head: nn.Module | None
+) -> tuple[Model, Decisions]:
+    """Build the parts that were not given, and fill all once all is known to fit."""
+    config, weights = storage.read(folder)
+    with storage.blaming_the_config(folder, config):
+        decisions, stated = _decisions(config), config["preprocessing"]
+        preprocessing = None if stated is None else Preprocessing(**stated)
+        weights_only = {
+            part: config[part]["class"] for part in ("backbone", "head") if not config[part]["name"]
+        }
+    for part, module in (("backbone", trunk), ("head", head)):
         if module is not None:
-            _check_given(part, module, tensors)
+            weights = _fitted_to_given(part, module, config, weights)
         elif part in weights_only:
             raise ValueError(
                 f"the {part} in {folder} is a {weights_only[part]}, which a config cannot "
                 f"describe; build one, and have it filled by from_pretrained(..., {part}=module)"
             )
 
-    with _blaming_the_config(folder, config), torch.random.fork_rng(devices=[]):
-        preprocessing = config["preprocessing"]
-        if backbone is None:
-            backbone = _config.build_backbone(config["backbone"], preprocessing, tensors)
-            restore("backbone", backbone, of_part(tensors, "backbone"))
+    with storage.blaming_the_config(folder, config), torch.random.fork_rng(devices=[]):
+        if trunk is None:
+            trunk = rebuild_backbone(config["backbone"], preprocessing or Preprocessing(**stated))
+            weights = _renamed(trunk, config, weights)
+            make_ready("backbone", trunk, of_part(weights, "backbone"))
         if head is None:
-            head = _config.build_head(config["head"], backbone, tensors)
-            restore("head", head, of_part(tensors, "head"))
-            head.to(next(backbone.parameters(), torch.empty(0)).device)
-        model = cls(backbone, head, class_names=config["class_names"])
-        _restore_prediction(model, config, tensors)
+            head = rebuild_head(config["head"], trunk, weights)
+            make_ready("head", head, of_part(weights, "head"))
+            head.to(next(trunk.parameters(), torch.empty(0)).device)
+        Decisions(decisions.class_names).check(config["head"].get("num_classes"))
+        names = config["class_names"]  # Earlier releases saved repeated names too.
+        model = join(trunk, head, class_names=None if repeated(names or []) else names)
         # Only a subclass can have tensors outside the two parts.
-        state = saved_state(model) | {k: t for k, t in tensors.items() if not _is_option(k)}
-        check_fits("model", model, state, f"in a {cls.__name__}")
-    fill(model, state)
-    if preprocessing is not None:
-        _config.apply_preprocessing(inner_backbone(backbone) or backbone, preprocessing)
-    return model
+        weights = saved_state(model) | weights
+        check_fits("model", model, weights, f"in a {type(model).__name__}")
+        if preprocessing is not None:
+            set_preprocessing(trunk, preprocessing)
+        restore_sizes(trunk, config["training_sizes"])
+    fill(model, weights)
+    if "maps_have_offset" in config["head"]:
+        vars(head)["maps_have_offset"] = config["head"]["maps_have_offset"]
+    if config["tuned_on"] is None:  # Earlier formats took them to hold.
+        decisions = decisions.declared_for(LogitsOnly(model), trunk)
+    return model, decisions
 
 
-def _is_option(key: str) -> bool:
-    return key.startswith("options.")
+def rebuild_head(spec: Json, trunk: nn.Module, weights: Tensors) -> nn.Module:
+    if spec["name"] not in list_heads():
+        raise ValueError(
+            f"expected head to be one of {', '.join(list_heads())}, got {spec['name']!r}, which is "
+            "not registered; import the code that registers it before loading"
+        )
+    if spec["num_classes"] > sum(tensor.numel() for tensor in weights.values()):
+        raise ValueError(f"expected weights for {spec['num_classes']:,} classes, got fewer")
+    options = registration(spec["name"]).upgrade(dict(spec["options"]))
+    # Format 1 left the width to the backbone.
+    in_channels = spec["in_channels"] if spec.get("in_channels") else vars(trunk)["channels"]
+    return create_head(spec["name"], in_channels, spec["num_classes"], **options)
 
 
-def _check_belong_together(config: Json, metadata: dict[str, str]) -> None:
-    """Compare the config with what the weights carry, unless a tool has stripped that."""
-    carried = {key: json.loads(value) for key, value in metadata.items() if key in config}
-    for part in ("backbone", "head"):
-        if part in carried:
-            check_same(part, config[part], carried[part], "by the config")
-    if "head" in carried and json.dumps(config.get("save_id")) != metadata.get("save_id", "null"):
-        raise ValueError("the two files come from different saves")
-    if (preprocessing := config["preprocessing"]) is not None:
-        size = preprocessing.get("input_size")
-        saved_size = (carried.get("preprocessing") or preprocessing).get("input_size")
-        limit = _config.MAX_SIDE if size == saved_size else _config.MAX_EDITED_SIDE
-        _config.check_preprocessing(preprocessing, limit)
+def _decisions(config: Json) -> Decisions:
+    return Decisions(
+        config["class_names"],
+        config["thresholds"],
+        config["calibration"] and Calibration(**config["calibration"]),
+        config["single_label"],
+        {name: Fingerprint(**mark) for name, mark in (config["tuned_on"] or {}).items()},
+    )
 
 
-def _check_given(part: str, module: nn.Module, tensors: Tensors) -> None:
+def _renamed(trunk: nn.Module, config: Json, weights: Tensors) -> Tensors:
+    published = config["backbone"].get("published_names", {})
+    own = current_weights(trunk, of_part(weights, "backbone"), published)
+    others = {key: tensor for key, tensor in weights.items() if not key.startswith("backbone.")}
+    return {f"backbone.{key}": tensor for key, tensor in own.items()} | others
+
+
+def _fitted_to_given(part: str, module: nn.Module, config: Json, weights: Tensors) -> Tensors:
     if not isinstance(module, nn.Module):
         raise TypeError(
             f"expected {part} to be a module to fill, got {type(module).__name__}; for a new head, "
             "load the model and call create_model(model.backbone, name, ...)"
         )
     try:
-        check_fits(part, module, of_part(tensors, part), "in the given module")
+        weights = _renamed(module, config, weights) if part == "backbone" else weights
+        check_fits(part, module, of_part(weights, part), "in the given module")
     except ValueError as error:
         raise ValueError(f"expected a {part} like the one that was saved, but {error}") from None
-
-
-def _restore_prediction(model: Any, config: Json, tensors: Tensors) -> None:
-    if not isinstance(config["single_label"], bool):
-        raise ValueError(f"expected single_label to be true or false, got {config['single_label']}")
-    model.single_label = config["single_label"]
-    model.thresholds = _config.decode(config["thresholds"], tensors)
-    if config["calibration"] is not None:
-        model.calibration = Calibration(**_config.decode(config["calibration"], tensors))
-
-
-@contextmanager
-def _blaming_the_config(folder: Path, config: Json) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError:
-        raise
-    except Exception as error:  # timm refuses a bad option with errors of every kind
-        reason = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise ValueError(
-            f"{folder / _folder.CONFIG} does not match its weights, or is not valid: {reason}. Use "
-            "both files of one save, and give changes to from_pretrained as arguments. It was "
-            f"saved with {config.get('saved_with')}"
-        ) from error
+    return weights

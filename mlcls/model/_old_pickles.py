@@ -1,31 +1,38 @@
 """What objects need that an earlier release wrote with `torch.save`."""
 
 import sys
+from pkgutil import resolve_name
 from types import ModuleType
+from typing import Any
 
 from torch import nn
 
-from mlcls import heads, layers, losses, photos, transforms
-from mlcls.backbone import probing
-from mlcls.backbone._insertion import _attend
-from mlcls.heads.registry import Recipe
-from mlcls.metrics import rows
+from mlcls import heads, losses, photos, transforms
+from mlcls.backbone import Backbone
+from mlcls.backbone.saving import restore_sizes
+from mlcls.inference import Decisions
+from mlcls.model._classifier import Classifier
+from mlcls.model._wrappers import LogitsOnly
+from mlcls.photos import Preprocessing
 
-# The private modules that pickles name, and where their contents are now.
-_MOVED: dict[str, dict[str, object]] = {
-    "mlcls._insertion": {"_attend": _attend},
-    "mlcls._recipe": {"Recipe": Recipe},
-    "mlcls.backbone._probing": {"Removed": probing.Removed},
-    "mlcls.heads._registry": {"Recipe": Recipe},
-    "mlcls.layers._classifier": {"ClassWiseLinear": layers.ClassWiseLinear},
-    "mlcls.layers._cross_attention": {"CrossAttentionLayer": layers.CrossAttention},
-    "mlcls.layers._linear": {"WideLinear": nn.Linear},
-    "mlcls.metrics._rows": {"Block": rows.Block},
-    "mlcls.model._photos": {"ReadPhoto": photos.ReadPhoto},
+# The private names in pickles, and where those things are now.
+_MOVED = {
+    "mlcls._insertion:_attend": "mlcls.backbone._insertion:_attend",
+    "mlcls._recipe:Recipe": "mlcls.heads.registry:Recipe",
+    "mlcls.backbone._probing:Removed": "mlcls.backbone.probing:Removed",
+    "mlcls.heads._registry:Recipe": "mlcls.heads.registry:Recipe",
+    "mlcls.layers._classifier:ClassWiseLinear": "mlcls.layers:ClassWiseLinear",
+    "mlcls.layers._cross_attention:CrossAttentionLayer": "mlcls.layers:CrossAttention",
+    "mlcls.layers._linear:WideLinear": "torch.nn:Linear",
+    "mlcls.metrics._rows:Block": "mlcls.metrics.rows:Block",
+    "mlcls.model:_LogitsOnly": "mlcls.model._wrappers:LogitsOnly",
+    "mlcls.model._photos:ReadPhoto": "mlcls.photos:ReadPhoto",
 }
 
 # Attributes that came later, with the values that give the earlier behaviour.
 _ADDED: dict[type, dict[str, object]] = {
+    Backbone: {"embedding": False, "_is_timm": True, "_trainable": None},
+    LogitsOnly: {"spares_maps": False},
     heads.ADDGCNHead: {"detach_weight": False},
     heads.CADMHead: {"detach_weight": False},
     heads.CSRAHead: {"detach_weight": False, "unit_weights": True},
@@ -34,13 +41,35 @@ _ADDED: dict[type, dict[str, object]] = {
     losses.AsymmetricLoss: {"detach_focus": False},
     losses.AttentionConsistencyLoss: {"distance": "squared", "normalize": False},
     losses.CenterLoss: {"_group_name": None},
+    photos.ReadPhoto: {"value_range": None},
     transforms.Scale: {"multiple_of": 1},
 }
 
 
-def keep_module_names() -> None:
-    for name, contents in _MOVED.items():
-        vars(sys.modules.setdefault(name, ModuleType(name))).update(contents)
+def _restore_backbone(backbone: Backbone, state: dict[str, Any]) -> None:
+    if "_preprocessing" not in state:
+        loose = [state.pop(name) for name in ("input_size", "mean", "std")]
+        state["_preprocessing"] = Preprocessing(*loose, **state.pop("resizing"))
+    nn.Module.__setstate__(backbone, state)
+    if "_sizes_seen" not in state:
+        restore_sizes(backbone, None)
+
+
+def _restore_classifier(model: Classifier, state: dict[str, Any]) -> None:
+    loose = [state.pop(name, None) for name in ("class_names", "_thresholds", "calibration")]
+    single_label = bool(state.pop("single_label", False))
+    nn.Module.__setstate__(model, state)
+    if "_decisions" not in state:
+        decisions = Decisions(*loose, single_label)
+        model._decisions = decisions.declared_for(LogitsOnly(model), model.backbone)
+
+
+def keep_them_loading() -> None:
+    for old, new in _MOVED.items():
+        module, name = old.split(":")
+        setattr(sys.modules.setdefault(module, ModuleType(module)), name, resolve_name(new))
     for cls, defaults in _ADDED.items():
         for name, value in defaults.items():
             setattr(cls, name, value)
+    for cls, restore in ((Backbone, _restore_backbone), (Classifier, _restore_classifier)):
+        cls.__setstate__ = restore  # type: ignore[attr-defined]

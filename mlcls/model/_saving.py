@@ -1,154 +1,169 @@
-"""From a `Classifier` to its config and tensors, checked to come back as they are."""
+"""From a model to its config and weights, checked to come back as they are."""
 
-import hashlib
-import json
-import os
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
 from importlib.metadata import version
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from mlcls._checks import repeated
-from mlcls.backbone import Backbone, _transformers
+from mlcls.backbone import Backbone
 from mlcls.backbone.depth import plain_name
-from mlcls.backbone.probing import probing, sample_image
+from mlcls.backbone.probing import probing
+from mlcls.backbone.saving import (
+    describe_backbone,
+    describe_sizes,
+    published_names,
+    rebuild_backbone,
+)
+from mlcls.backbone.trunks import preprocessing_of, trial_image
+from mlcls.heads import Features
 from mlcls.heads.registry import recipe_of, sample_features
-from mlcls.model import _config, _folder, _predicting
-from mlcls.model._config import Json, Tensors
-from mlcls.model._weights import of_part, restore, saved_state
+from mlcls.inference import Decisions
+from mlcls.model._loading import rebuild_head
+from mlcls.model._transfer import count_classes
+from mlcls.model._weights import fill, make_ready, of_part, saved_state
 from mlcls.model._wrappers import uncompiled
+from mlcls.photos import Preprocessing
+from mlcls.storage import Json, Saved, Tensors, as_stored
 
-_CALLER = 4  # of save_pretrained, behind its decorator
 
-
-def save(model: Any, directory: str | os.PathLike[str]) -> Json:
-    """Write the folder, and return its config."""
-    backbone, head = uncompiled(model.backbone), uncompiled(model.head)
-    class_names = model._checked_names(model.class_names)
-    preprocessing = _config.describe_preprocessing(backbone)
-    tensors = {key: _plain_copy(value) for key, value in saved_state(model).items()}
-    concerns = _concerns(model, tensors, class_names)
-
-    parts = {"backbone": _weights_only(backbone), "head": _weights_only(head)}
-    with probing(model), torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        for part, describe in (("backbone", _backbone_config), ("head", _head_config)):
-            try:
-                parts[part] = describe(backbone, head, tensors) or parts[part]
-            except (TypeError, ValueError) as error:
-                concerns.append(
-                    f"the {part} cannot be rebuilt from a config: {error}. Its weights are saved; "
-                    f"to load them, build it yourself and call from_pretrained(..., {part}=module)"
-                )
-
-    calibration = _predicting.checked_calibration(model)
-    prediction = {
-        "thresholds": model.thresholds,
-        "calibration": calibration and {"scale": calibration.scale, "bias": calibration.bias},
+def describe(
+    model: nn.Module, trunk: nn.Module, head: nn.Module, decisions: Decisions
+) -> tuple[Saved, dict[str, Exception]]:
+    """What to store, and for each part that is there as weights alone, the reason."""
+    trunk, head, weights = uncompiled(trunk), uncompiled(head), saved_state(model)
+    _check_weights(model, weights)
+    Decisions(decisions.class_names).check(count_classes(head))
+    preprocessing, obstacles = preprocessing_of(trunk), dict[str, Exception]()
+    # The class is there for the user to read. Loading never looks it up.
+    parts: Json = {
+        name: {"name": None, "class": type(part).__name__}
+        for name, part in (("backbone", trunk), ("head", head))
     }
+    with probing(model), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        features = None
+        if type(trunk) is Backbone:
+            try:
+                features = _run(trunk, image := trial_image(trunk))
+                parts["backbone"] = _backbone_config(trunk, image, features, weights)
+            except (TypeError, ValueError) as error:
+                obstacles["backbone"] = error
+        try:
+            parts["head"] = _head_config(head, trunk, features, weights) or parts["head"]
+        except (TypeError, ValueError) as error:
+            obstacles["head"] = error
+    if published := published_names(trunk):
+        parts["backbone"]["published_names"] = published
+    if "maps_have_offset" in vars(head):
+        parts["head"]["maps_have_offset"] = bool(head.maps_have_offset)
+
     packages = ["timm", "torch"]
-    if (parts["backbone"]["name"] or "").startswith(_transformers.PREFIX):
+    if any(type(module).__module__.startswith("transformers.") for module in trunk.modules()):
         packages.append("transformers")
+    calibration, sizes = decisions.calibration, describe_sizes(trunk)
     config = {
-        "library_name": "mlcls",
-        "format_version": _config.FORMAT_VERSION,
         "saved_with": {package: version(package) for package in packages},
         **parts,
-        "preprocessing": preprocessing,
-        "class_names": class_names,
-        "single_label": bool(model.single_label),
-        **_config.encode(prediction, "options.prediction", tensors),
+        "preprocessing": preprocessing and _preprocessing_config(preprocessing),
+        "training_sizes": sizes and [list(size) for size in sizes],
+        "class_names": decisions.class_names and list(decisions.class_names),
+        "single_label": decisions.single_label,
+        "thresholds": decisions.thresholds,
+        "calibration": calibration and {"scale": calibration.scale, "bias": calibration.bias},
+        "tuned_on": {name: mark._asdict() for name, mark in decisions.tuned_on.items()},
     }
-    # The weights carry these too, so that an edit or another save's config is recognised.
-    config["save_id"] = hashlib.sha256(json.dumps(config).encode()).hexdigest()[:16]
-    carried = ("backbone", "head", "preprocessing", "save_id")
-    metadata = {"format": "pt"} | {key: json.dumps(config[key]) for key in carried}
-    tensors |= {f"options.{k}": _plain_copy(t) for k, t in of_part(tensors, "options").items()}
-    _folder.write(Path(directory), config, tensors, metadata)
-    for concern in concerns:  # afterwards, so that a filter that raises them loses no training
-        warnings.warn(concern, stacklevel=_CALLER)
-    return config
+    return Saved(config, weights), obstacles
 
 
-def _concerns(model: Any, tensors: Tensors, class_names: list[str] | None) -> list[str]:
-    concerns = _predicting.size_concerns(model)
+def warn_of(obstacles: dict[str, Exception]) -> None:
+    """Called after the save, so that a filter that raises warnings loses no training."""
+    for part, reason in obstacles.items():
+        warnings.warn(
+            f"the {part} cannot be rebuilt from a config: {reason}. Its weights are saved; to load "
+            f"them, build it yourself and call from_pretrained(..., {part}=module)",
+            stacklevel=4,  # the caller of save_pretrained, behind its decorator
+        )
+
+
+def _check_weights(model: nn.Module, weights: Tensors) -> None:
+    if any(type(tensor) is not Tensor or tensor.is_meta for tensor in weights.values()):
+        raise ValueError(
+            "expected a state dict of plain tensors, but this model's are sharded, quantised or on "
+            "the meta device; load its gathered state dict into a new model, and save that"
+        )
     names = {plain_name(name) for name, _ in model.named_parameters()}
     # A buffer may hold infinities on purpose, as a mask does.
     if broken := [
-        key for key, t in tensors.items() if (~t.isfinite() if key in names else t.isnan()).any()
+        key for key, t in weights.items() if (~t.isfinite() if key in names else t.isnan()).any()
     ]:
-        concerns.append(
-            f"saved {len(broken)} tensors with NaN or infinity, such as {', '.join(broken[:5])}; "
-            "the training has probably diverged"
+        raise ValueError(
+            f"expected finite weights, got NaN or infinity in {', '.join(broken[:5])}; the "
+            "training has diverged, so go back to an earlier save. To keep these, use torch.save"
         )
-    if repeats := repeated(class_names or []):
-        concerns.append(
-            f"saved the class names {repeats} more than once, so predictions mix them up"
-        )
-    return concerns
 
 
-def _weights_only(part: nn.Module) -> Json:
-    """The class is there for the user to read. Loading never looks it up."""
-    return {"name": None, "class": type(part).__name__}
+def _preprocessing_config(preprocessing: Preprocessing) -> Json:
+    """Lists, which users can edit, and no option that is unset but for timm's."""
+    return {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in asdict(preprocessing).items()
+        if value is not None or name in preprocessing.resizing
+    }
 
 
-def _backbone_config(backbone: Any, head: nn.Module, tensors: Tensors) -> Json | None:
-    if type(backbone) is not Backbone:
-        return None
-    preprocessing: Any = _config.describe_preprocessing(backbone)
-    spec = json.loads(json.dumps(_config.describe_backbone(backbone, tensors)))
-    image = sample_image(backbone, backbone._trial_size())
-    _check_rebuilds(
-        "backbone",
-        backbone,
-        lambda: _config.build_backbone(spec, preprocessing, tensors),
-        image,
-        tensors,
-    )
+def _backbone_config(
+    backbone: Backbone, image: Tensor | None, features: Features, weights: Tensors
+) -> Json:
+    spec = as_stored(describe_backbone(backbone), "backbone")
+    rebuilt = _filled("backbone", lambda: rebuild_backbone(spec, backbone.preprocessing), weights)
+    _check_gives(rebuilt, image, features)
     return spec
 
 
-def _head_config(backbone: nn.Module, head: nn.Module, tensors: Tensors) -> Json | None:
+def _head_config(
+    head: nn.Module, trunk: nn.Module, features: Features | None, weights: Tensors
+) -> Json | None:
     if (recipe := recipe_of(head)) is None:
         return None
-    spec = json.loads(json.dumps(_config.describe_head(head, backbone, tensors)))
-    if type(backbone) is Backbone:
-        features = backbone(sample_image(backbone, backbone._trial_size()))
-    else:
-        features = sample_features(recipe._replace(in_channels=spec["in_channels"]))
-    _check_rebuilds(
-        "head", head, lambda: _config.build_head(spec, backbone, tensors), features, tensors
+    recipe = recipe._replace(  # Pickles of the first release lack the sizes.
+        in_channels=recipe.in_channels or getattr(trunk, "channels", None),
+        num_classes=recipe.num_classes or head.num_classes,
     )
+    spec = as_stored(recipe._asdict(), "head")
+    rebuilt = _filled("head", lambda: rebuild_head(spec, trunk, weights), weights)
+    features, expected = sample_features(recipe) if features is None else features, None
+    with suppress(RuntimeError, ValueError):  # It wants other inputs, so the shapes have to do.
+        expected = _run(head, features)
+    if expected is not None:
+        _check_gives(rebuilt, features, expected)
     return spec
 
 
-def _check_rebuilds(
-    name: str, part: nn.Module, build: Callable[[], nn.Module], inputs: Any, tensors: Tensors
-) -> None:
-    """Catch even the changes that leave the weights' shapes alone, such as a stride or a hook."""
+def _filled(name: str, build: Callable[[], nn.Module], weights: Tensors) -> nn.Module:
     with torch.device("cpu"):
-        rebuilt = build().eval()
-    restore(name, rebuilt, of_part(tensors, name))
-    device = next(part.parameters(), torch.empty(0)).device
-    try:
-        expected = _run(part, inputs)
-    except (RuntimeError, ValueError):  # It wants other inputs, so the shapes have to do.
-        return
-    with probing(rebuilt.to(device)):
-        actual = _run(rebuilt, inputs)
-    if not all(map(_close, expected, actual)):
+        part, saved = build().eval(), of_part(weights, name)
+    make_ready(name, part, saved)
+    fill(part, saved)
+    return part
+
+
+def _check_gives(rebuilt: nn.Module, inputs: Features | None, output: Features) -> None:
+    """Catch even the changes that leave the weights' shapes alone, such as a stride or a hook."""
+    expected = tree_leaves(output)
+    with probing(rebuilt.to(expected[0].device)):
+        actual = tree_leaves(_run(rebuilt, inputs))
+    if len(actual) != len(expected) or not all(map(_close, expected, actual)):
         raise ValueError("it was changed after it was built, and gives other outputs")
 
 
-def _run(module: nn.Module, inputs: Any) -> list[Tensor]:
+def _run(module: nn.Module, inputs: Features | None) -> Features:
     """A half-precision backbone may have a float32 head, which autocast reconciles in use."""
     weight = next(module.parameters(), torch.empty(0))
-    return tree_leaves(module(tree_map(lambda tensor: tensor.to(weight), inputs)))
+    return module(tree_map(lambda tensor: tensor.to(weight), inputs))
 
 
 def _close(expected: Tensor, actual: Tensor) -> bool:
@@ -158,13 +173,3 @@ def _close(expected: Tensor, actual: Tensor) -> bool:
     return expected.shape == actual.shape and bool(
         (expected - actual).norm() <= tolerance * expected.norm()
     )
-
-
-def _plain_copy(tensor: Tensor) -> Tensor:
-    """A copy as safetensors wants it: dense, on the CPU, and sharing memory with no other."""
-    if type(tensor) is not Tensor or tensor.is_meta:
-        raise ValueError(
-            "expected a state dict of plain tensors, but this model's are sharded, quantised or on "
-            "the meta device; load its gathered state dict into a new model, and save that"
-        )
-    return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()

@@ -1,99 +1,133 @@
 """A trained model for another image size, other classes or other options."""
 
 import warnings
-from collections.abc import Callable, Iterable
-from copy import deepcopy
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mlcls._checks import checked_class_names
-from mlcls.backbone import Backbone
-from mlcls.backbone._sizes import height_and_width
+from mlcls._checks import checked_class_names, repeated
+from mlcls.backbone import Backbone, height_and_width
+from mlcls.backbone.saving import reshaped_backbone
+from mlcls.heads import select_classes
 from mlcls.heads.registry import Recipe, create_head, recipe_of, registration
+from mlcls.inference import Decisions
+from mlcls.model._wrappers import LogitsOnly, uncompiled
 
 _CALLER = 4  # of from_pretrained, behind its decorator
 
 
-def reshaped_backbone(source: Backbone, img_size: Any, **options: Any) -> Backbone:
-    """A copy with another size or output, which keeps its preprocessing and what is frozen."""
-    size = source.input_size[1:] if img_size is None else img_size
-    backbone = Backbone(source.model, img_size=size, **options)
-    backbone.mean, backbone.std, backbone.resizing = source.mean, source.std, dict(source.resizing)
-    backbone._trainable = source._trainable
-    if img_size is None:
-        backbone._sizes_seen = deepcopy(source._sizes_seen)
-    return backbone
+def count_classes(head: nn.Module) -> int | None:
+    recipe = recipe_of(uncompiled(head))
+    return getattr(head, "num_classes", recipe and recipe.num_classes)
 
 
-def resize(model: Any, img_size: int | tuple[int, int]) -> None:
-    old = model.backbone
-    if type(old) is not Backbone:
+def resized(trunk: nn.Module, img_size: int | tuple[int, int]) -> Backbone:
+    if type(trunk) is not Backbone:
         raise ValueError(
-            f"expected img_size for a Backbone only, got a {type(old).__name__}; resize it yourself"
+            f"expected img_size for a Backbone only, got a {type(trunk).__name__}; "
+            "resize it yourself"
         )
-    if height_and_width(img_size) != tuple(old.input_size[1:]):
-        with torch.random.fork_rng(devices=[]):
-            model.backbone = reshaped_backbone(
-                old, img_size, num_stages=old.num_stages, embedding=old.embedding
-            )
+    if height_and_width(img_size) == trunk.input_size[1:]:
+        trunk.input_size = trunk.input_size  # which states it
+        return trunk
+    with torch.random.fork_rng(devices=[]):
+        return reshaped_backbone(
+            trunk, img_size, num_stages=trunk.num_stages, embedding=trunk.embedding
+        )
 
 
 def adapt(
-    model: Any, num_classes: int | None, class_names: Iterable[str] | None, changes: dict[str, Any]
-) -> None:
-    """Give the model these classes and head options, and keep what still applies."""
-    count = model._count_classes()
-    same_classes = num_classes in (None, count)
+    model: nn.Module,
+    decisions: Decisions,
+    num_classes: int | None,
+    class_names: Iterable[str] | None,
+    changes: dict[str, Any],
+) -> Decisions:
+    """Give the model's head these classes and options, and return the decisions that are left."""
+    trunk, head = model.get_submodule("backbone"), model.get_submodule("head")
+    count, old, names = count_classes(head), decisions.class_names, None
     if class_names is not None:
-        class_names = checked_class_names(class_names, num_classes or count)
-        if num_classes and same_classes and model.class_names not in (None, class_names):
+        names = tuple(checked_class_names(class_names, num_classes, to_look_up=True))
+    count = count or (old and len(old)) or num_classes or len(names or ())
+    unmoved: list[int | None] = list(range(count))
+    rows = unmoved if num_classes in (None, count) else [None] * (num_classes or count)
+    if names is not None:
+        rows = matched_rows(old or [""] * count, names)
+        if num_classes == count and old and rows == unmoved and not set(old) & set(names):
             warnings.warn(
-                f"the saved model has {num_classes} classes too, so its trained classes are "
-                "only renamed. For new classes, call create_model(model.backbone, ...); to "
-                "rename them without this warning, leave out num_classes",
+                f"the saved model has {count} classes too, so its trained classes are only "
+                "renamed. For new classes, call create_model(model.backbone, ...); to rename them "
+                "without this warning, leave out num_classes",
                 stacklevel=_CALLER,
             )
-    if changes or not same_classes:
-        model.head = _adapted_head(model.head, num_classes or count, changes)
-    if not same_classes:
-        model.class_names = model.thresholds = model.calibration = None
-    if class_names is not None:
-        model.class_names = class_names
+    if rows == unmoved and not changes:
+        return replace(decisions, class_names=names or old)
+
+    if set(rows) == {None}:
+        model.head = _for_new_classes(head, len(rows), changes)
+        decisions = Decisions(single_label=decisions.single_label)
+    else:
+        classify = LogitsOnly(model)
+        holding = list(decisions.holding_for(classify, trunk))
+        decisions = replace(decisions, tuned_on={}).declared_for(classify, trunk, holding)
+        model.head = select_classes(head, rows, **changes)
+        # Whether a new graph or option has moved the old classes' logits is found out later.
+        decisions = decisions.for_classes(rows)
+        if set(rows) == set(unmoved) and not changes:
+            decisions = decisions.declared_for(classify, trunk, holding)
+    if "maps_have_offset" in vars(head):
+        vars(model.head)["maps_have_offset"] = head.maps_have_offset
+    return replace(decisions, class_names=names or (old if rows == unmoved else None))
 
 
-def _adapted_head(head: nn.Module, num_classes: int, changes: dict[str, Any]) -> nn.Module:
-    recipe = recipe_of(head)
-    if recipe is None:
+def matched_rows(old: Sequence[str], new: Sequence[str]) -> list[int | None]:
+    """For each new name, the trained class that it stands for, or None for a new class.
+
+    A list of the same length whose shared names stay in place renames the others.
+    """
+    exact = {name: row for row, name in enumerate(old)}
+    # Otherwise ["Dog", "Cat"] would pass as new names for ["cat", "dog"].
+    left = {_as_words(name): row for name, row in exact.items() if name not in new}
+    rows = [exact[name] if name in exact else left.pop(_as_words(name), None) for name in new]
+    in_place = (row is None or old[row] == old[place] for place, row in enumerate(rows))
+    if len(old) == len(new) and all(in_place):
+        return list(range(len(old)))
+    if ambiguous := set(repeated(old)) & set(new):
+        raise ValueError(
+            f"expected to match classes by name, but the model has {sorted(ambiguous)} more than "
+            "once; first give them distinct names, in their saved order"
+        )
+    return rows
+
+
+def _as_words(name: str) -> tuple[str, ...]:
+    return tuple(name.casefold().replace("_", " ").replace("-", " ").split())
+
+
+def _for_new_classes(head: nn.Module, num_classes: int, changes: dict[str, Any]) -> nn.Module:
+    """The layers whose shapes depend on the number of classes start afresh."""
+    if (recipe := recipe_of(head)) is None:
         raise ValueError(
             f"expected a registered head to give other classes or options, got a "
             f"{type(head).__name__}; load the model as it is, and replace its head"
         )
-    kind, options = registration(recipe.name), recipe.options
-    if kind.backbone_options(options | changes) != kind.backbone_options(options):
-        raise _does_not_fit(changes)
-
-    def build(options: dict[str, Any]) -> nn.Module:
-        return create_head(recipe.name, recipe.in_channels, num_classes, **options)
-
-    if num_classes == recipe.num_classes:
-        # Two heads from the same random numbers differ just where the options decide the values.
-        with torch.random.fork_rng(devices=[]):
-            unchanged = build(options)
-        adapted = build(options | changes)
-        if _differing(unchanged.named_parameters(), adapted.named_parameters(), torch.equal):
-            raise _does_not_fit(changes)
-        renewed = _differing(unchanged.named_buffers(), adapted.named_buffers(), torch.equal)
-    else:
-        adapted = build(_without_old_classes(recipe, changes))
-        # Whole layers, since a weight can keep its shape by chance while its bias does not.
-        reshaped = _differing(head.named_parameters(), adapted.named_parameters(), _same_shape)
-        layers = {_layer(key) for key in reshaped}
-        renewed = {key for key in adapted.state_dict() if _layer(key) in layers}
-        renewed |= _differing(head.named_buffers(), adapted.named_buffers(), _same_shape)
-    trained = head.state_dict()
-    kept = {key: trained[key] for key in adapted.state_dict() if key not in renewed}
+    kind = registration(recipe.name)
+    if kind.backbone_options(recipe.options | changes) != kind.backbone_options(recipe.options):
+        raise ValueError(
+            f"expected options that fit the saved backbone, but {', '.join(changes)} would change "
+            "what the head reads; load the model and call create_model(model.backbone, ...)"
+        )
+    options = _without_old_classes(recipe, changes)
+    adapted = create_head(recipe.name, recipe.in_channels, num_classes, **options)
+    trained, fresh = head.state_dict(), adapted.state_dict()
+    renewed = {key for key in fresh if key not in trained or trained[key].shape != fresh[key].shape}
+    # Whole layers, since a weight can keep its shape by chance while its bias does not.
+    weights = {key for module in (head, adapted) for key, _ in module.named_parameters()}
+    layers = {_layer(key) for key in weights & (renewed | trained.keys() - fresh.keys())}
+    kept = {key: trained[key] for key in fresh.keys() - renewed if _layer(key) not in layers}
     adapted.to(next(head.parameters(), torch.empty(0))).load_state_dict(kept, strict=False)
     return adapted
 
@@ -115,29 +149,5 @@ def _without_old_classes(recipe: Recipe, changes: dict[str, Any]) -> dict[str, A
     return {key: value for key, value in recipe.options.items() if key not in stale} | changes
 
 
-def _differing(
-    first: Iterable[tuple[str, Tensor]],
-    second: Iterable[tuple[str, Tensor]],
-    alike: Callable[[Tensor, Tensor], bool],
-) -> set[str]:
-    """The names that only one side has, or whose tensors are not alike."""
-    old, new = dict(first), dict(second)
-    return (old.keys() ^ new.keys()) | {
-        key for key in old.keys() & new.keys() if not alike(old[key], new[key])
-    }
-
-
-def _same_shape(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape
-
-
 def _layer(key: str) -> str:
     return key.rpartition(".")[0]
-
-
-def _does_not_fit(changes: dict[str, Any]) -> ValueError:
-    return ValueError(
-        f"expected options that fit the saved head's weights, but {', '.join(changes)} would "
-        "change them; for a new head, load the model and call "
-        "create_model(model.backbone, ...)"
-    )

@@ -1,12 +1,13 @@
 """A module's tensors under the names that a save gives them, and filling a module from those."""
 
 from functools import reduce
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mlcls.backbone.depth import plain_name
+from mlcls.backbone.probing import empty_caches
+from mlcls.storage import check_same
 
 
 def saved_state(module: nn.Module) -> dict[str, Tensor]:
@@ -30,21 +31,13 @@ def check_fits(name: str, module: nn.Module, saved: dict[str, Tensor], source: s
 def fill(module: nn.Module, saved: dict[str, Tensor]) -> None:
     state = module.state_dict()
     module.load_state_dict({key: saved.get(plain_name(key), own) for key, own in state.items()})
-    torch.clear_autocast_cache()  # which may hold casts of the weights that were just replaced
+    # Both may hold results of the weights that were just replaced.
+    torch.clear_autocast_cache()
+    empty_caches(module)
 
 
-def restore(name: str, module: nn.Module, saved: dict[str, Tensor]) -> None:
-    """Fill a module that was just built, in the precision of the saved parameters."""
+def make_ready(name: str, module: nn.Module, saved: dict[str, Tensor]) -> None:
+    """Check a module that was just built, and give it the precision of the saved parameters."""
     check_fits(name, module, saved, "by the config")
     if dtypes := [saved[key].dtype for key, _ in module.named_parameters()]:
         module.to(reduce(torch.promote_types, dtypes))
-    fill(module, saved)
-
-
-def check_same(path: str, first: Any, second: Any, source: str) -> None:
-    """Name the first place at which two nested dictionaries differ."""
-    if isinstance(first, dict) and isinstance(second, dict):
-        for key in first | second:
-            check_same(f"{path}.{key}", first.get(key, "absent"), second.get(key, "absent"), source)
-    elif first != second:
-        raise ValueError(f"{path} is {first} {source} but {second} in the weights")

@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 from mlcls import Classifier
-from mlcls.model import _folder
+from mlcls.storage import _folder
 from tests.model.saves import contents, edit_config, tiny
 
 
@@ -93,7 +93,7 @@ def test_a_write_that_the_system_refuses_is_an_os_error_and_loses_nothing(saved)
 
 def test_writers_of_one_folder_take_turns(tmp_path):
     def write(number):
-        config = {"format_version": 2, "number": number}
+        config = {"format_version": 2, "number": number, "backbone": {}, "head": {}}
         _folder.write(tmp_path, config, {"number": torch.full((10**5,), number)}, {})
 
     with ThreadPoolExecutor(4) as writers:

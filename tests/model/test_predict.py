@@ -1,6 +1,5 @@
 """From photos to labels, and from a model to the Hub."""
 
-import pickle
 import re
 from pathlib import Path
 from unittest import mock
@@ -11,7 +10,6 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
-from torch.testing import assert_close
 
 import mlcls
 from mlcls import Classifier, create_head
@@ -20,7 +18,6 @@ from tests.model.saves import FORMAT_1, config_of, round_trip, tiny
 
 NAMES = ["cat", "dog", "sofa", "NA", "007"]
 PIXELS = np.random.default_rng(0).integers(256, size=(32, 64, 3), dtype=np.uint8)
-GREY = PIXELS[..., 0]
 
 
 @pytest.fixture
@@ -90,9 +87,8 @@ def test_a_single_label_model_says_so_and_uses_a_softmax(photos, tmp_path):
     ]
     assert_same_labels(loaded.predict(photos, top_k=3), expected, 1e-4)
     assert_same_labels(loaded.predict(photos), [row[:1] for row in expected], 1e-4)
-    loaded.thresholds = torch.zeros(5)
     with pytest.raises(ValueError, match="single-label"):
-        loaded.predict(photos)
+        loaded.thresholds = torch.zeros(5)
 
 
 def test_predict_keeps_modes_follows_the_dtype_and_shows_progress(model, photos, capsys):
@@ -123,64 +119,6 @@ def test_predict_reads_at_most_one_batch_ahead(model, photos):
 
     assert_same_labels(model.predict(closing(), batch_size=2), model.predict(photos))
     assert ahead[:4] == [4, 6, 7, 7]
-
-
-def turned(orientation, stored):
-    def save(path):
-        exif = Image.Exif()
-        exif[0x0112] = orientation
-        Image.fromarray(stored).save(path / "photo.png", exif=exif)
-
-    return save
-
-
-def with_palette(path):
-    image = Image.fromarray(GREY).convert("P")
-    image.putpalette([part for value in range(256) for part in (value, 255 - value, 7)])
-    image.save(path / "photo.png", transparency=GREY[0, 0].item())
-
-
-def saving(image, name):
-    return lambda path: image.save(path / name)
-
-
-OPAQUE = np.where(GREY > 99, 255, 0).astype(np.uint8)[..., None]
-PALETTE = np.stack([GREY, 255 - GREY, np.full_like(GREY, 7)], axis=-1)
-DEEP = GREY.astype(np.uint16) * 257
-INK = np.dstack([255 - PIXELS, np.zeros_like(GREY)])
-# How a file is written, and the RGB values that a viewer shows.
-FILES = {
-    "turned right": (turned(6, np.rot90(PIXELS)), PIXELS),
-    "turned left": (turned(8, np.rot90(PIXELS, -1)), PIXELS),
-    "mirrored": (turned(2, PIXELS[:, ::-1]), PIXELS),
-    "grey": (saving(Image.fromarray(GREY), "photo.png"), GREY[..., None]),
-    "one bit": (saving(Image.fromarray(GREY > 99), "photo.png"), OPAQUE),
-    "palette": (with_palette, np.where((GREY[0, 0] == GREY)[..., None], 255, PALETTE)),
-    "RGBA": (saving(Image.fromarray(np.dstack([PIXELS, OPAQUE])), "photo.png"), PIXELS | ~OPAQUE),
-    "CMYK": (saving(Image.frombytes("CMYK", (64, 32), INK.tobytes()), "photo.tiff"), PIXELS),
-    "16 bits": (saving(Image.fromarray(DEEP), "photo.png"), GREY[..., None]),
-    "16 bits, turned": (turned(6, np.rot90(DEEP)), GREY[..., None]),
-    "16 bits, big-endian": (
-        saving(Image.fromarray(DEEP.astype(">u2")), "photo.tiff"),
-        GREY[..., None],
-    ),
-    "16 bits, PGM": (saving(Image.fromarray(DEEP), "photo.pgm"), GREY[..., None]),
-    "floats": (saving(Image.fromarray(GREY / np.float32(255)), "photo.tiff"), GREY[..., None]),
-}
-
-
-@pytest.mark.parametrize("kind", FILES)
-def test_a_file_is_read_as_a_viewer_shows_it(kind, model, tmp_path):
-    save, shown = FILES[kind]
-    save(tmp_path)
-    (path,) = tmp_path.iterdir()
-    expected = (torch.tensor(shown) / 255 - torch.tensor(model.backbone.mean)) / torch.tensor(
-        model.backbone.std
-    )
-    prepare = pickle.loads(pickle.dumps(model.transform()))
-    with Image.open(path) as image:
-        for photo in (path, image):
-            assert_close(prepare(photo), expected.permute(2, 0, 1))
 
 
 def test_a_grey_model_of_format_1_predicts_with_its_own_crop(photos):

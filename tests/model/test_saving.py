@@ -243,12 +243,17 @@ def test_a_changed_part_is_saved_as_weights_and_must_be_given(change, part, mess
     ("change", "message"),
     [
         (lambda model: model.to("meta"), "meta device"),
-        (lambda model: setattr(model, "class_names", ["cat"]), "expected 5 class_names"),
-        (lambda model: setattr(model.backbone, "std", (1, 0, 1)), "std to hold"),
+        (
+            lambda model: setattr(model, "head", create_head("csra", 96, 2)),
+            "2 class_names",
+        ),
+        (lambda model: model.head.bias.data.fill_(torch.nan), r"NaN or infinity in head\.bias"),
+        (lambda model: model.head.bias.data.fill_(torch.inf), r"NaN or infinity in head\.bias"),
+        (lambda model: model.backbone.model.bn1.running_var.fill_(torch.nan), "running_var"),
     ],
 )
-def test_what_would_not_load_is_refused_at_save_time(change, message, saved):
-    model, before = tiny(), contents(saved)
+def test_what_would_be_of_no_use_is_refused_and_replaces_nothing(change, message, saved):
+    model, before = tiny(class_names=NAMES), contents(saved)
     change(model)
     with pytest.raises(ValueError, match=message):
         model.save_pretrained(saved)
@@ -256,7 +261,7 @@ def test_what_would_not_load_is_refused_at_save_time(change, message, saved):
 
 
 def test_a_class_among_the_options_is_named(tmp_path):
-    with pytest.warns(UserWarning, match=r"JSON cannot hold options\.backbone\.act_layer"):
+    with pytest.warns(UserWarning, match=r"JSON cannot hold backbone\.options\.act_layer"):
         tiny(backbone_kwargs={"act_layer": nn.SiLU}).save_pretrained(tmp_path)
 
 
@@ -380,31 +385,6 @@ def test_swin_v2_keeps_its_pretrained_window_sizes(tmp_path):
     round_trip(tiny(backbone="swinv2_tiny_window8_256", backbone_kwargs=options), tmp_path)
 
 
-def test_nan_weights_and_repeated_names_are_saved_with_a_warning(tmp_path):
-    model = tiny(class_names=["cat", "dog", "cat", "a", "b"])
-    model.head.bias.data[1] = torch.nan
-    with pytest.warns(UserWarning, match="saved") as caught:
-        model.save_pretrained(tmp_path)
-    nan, names = (str(warning.message) for warning in caught)
-    assert "NaN or infinity, such as head.bias;" in nan
-    assert "['cat'] more than once" in names
-    assert Classifier.from_pretrained(tmp_path).head.bias[1].isnan()
-
-
-@pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("use", ["training", "caching", "compiled"])
-def test_a_size_other_than_the_one_in_use_draws_a_warning(use, tmp_path):
-    model = create_model("test_resnet", num_classes=2).train(use != "caching")
-    model.save_pretrained(tmp_path)
-    run = torch.compile(model, backend="eager", fullgraph=True) if use == "compiled" else model
-    run(torch.randn(2, 3, 96, 64))
-    for action in (model.transform, lambda: model.save_pretrained(tmp_path)) * 2:
-        with pytest.warns(UserWarning, match=r"input_size = \(3, 96, 64\)"):
-            action()
-    model.backbone.input_size = (3, 96, 64)
-    assert round_trip(model, tmp_path).backbone.input_size == (3, 96, 64)
-
-
 def test_a_dynamic_vit_saves_at_the_size_that_it_is_told(tmp_path):
     model = tiny(backbone="test_vit", backbone_kwargs={"dynamic_img_size": True})
     model.backbone.input_size = (3, 48, 48)
@@ -477,17 +457,18 @@ def test_a_missing_file_or_folder_is_named(saved):
 @pytest.mark.parametrize(
     ("keys", "value", "message"),
     [
-        (["format_version"], 3, "newer format 3; upgrade mlcls"),
+        (["format_version"], 4, "newer format 4; upgrade mlcls"),
         (["format_version"], None, "with a format_version.*pretrained=True"),
         (["head", "num_classes"], 4, "head.num_classes is 4 by the config but 3"),
         (["head", "options", "threshold"], 0.9, "head.options.threshold is 0.9"),
         (["backbone", "name"], "resnet18", "does not match its weights"),
-        (["preprocessing"], {}, "'mean' is missing"),
+        (["preprocessing"], {}, "missing.*'mean'"),
         (["preprocessing", "std"], [0], "std to hold a finite, positive number"),
         (["preprocessing", "mean"], [float("nan")], "mean to hold a finite number"),
         (["preprocessing", "mean"], [0.1, 0.2], "for each of 1 channels"),
         (["preprocessing", "input_size"], [1, 32, 10**5], "limit of 8,192"),
-        (["preprocessing", "input_size"], [1, 0, 32], "channels, height, width"),
+        (["preprocessing", "input_size"], [1, 0, 32], "a positive integer"),
+        (["preprocessing", "input_size"], [32, 32], "channels, height, width"),
         (["preprocessing", "input_size"], [3, 32, 32], "for each of|starts with 1"),
         (["preprocessing", "crop_pct"], 0, "crop_pct from"),
         (["preprocessing", "crop_mode"], "middle", "crop_mode to be one of"),

@@ -1,68 +1,51 @@
 """From photos to the boxes of their labels."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchvision.ops import box_area
-from torchvision.transforms import Compose
 
 from mlcls import localize
-from mlcls._checks import check_sizes
-from mlcls.backbone.probing import evaluating
+from mlcls.inference._batches import Batches
+from mlcls.inference._decisions import Decisions
 from mlcls.localize.maps import to_unit_range
 from mlcls.metrics.regions import check_threshold, require_scipy
-from mlcls.model._predicting import decide, prepared_batches
-from mlcls.photos import Photo
+from mlcls.photos import Framed
 
 # Refining leaves specks along edges. A box below this share of the input's area is one.
 _SPECK = 0.005
 
-
-class _Framed(NamedTuple):
-    """A model's input, with the (height, width) of its photo before and after the resizing."""
-
-    image: Tensor
-    size: tuple[int, int]
-    resized: tuple[int, int]
+Detections = dict[str, Any]
 
 
 def locate(
-    model: Any,
-    photos: Iterable[Photo],
+    model: nn.Module,
+    classify: nn.Module,
+    decisions: Decisions,
+    batches: Batches,
+    *,
     threshold: float,
-    views: dict[str, Any],
+    scales: Sequence[float],
+    flip: bool,
     refine: bool,
     top_k: int | None,
-    batch_size: int,
-    progress: bool,
-) -> list[dict[str, Any]]:
+) -> list[Detections | None]:
     check_threshold(threshold)
     require_scipy()
-    if top_k is not None:
-        check_sizes(top_k=top_k)
-    names = model._checked_names(model.class_names)
-    prepare = partial(_prepare, model.transform().transforms)
-    classify, weight, detections = model.logits_only(), next(model.parameters()), []
-    with evaluating(model), torch.no_grad():
-        for batch in prepared_batches(prepare, photos, batch_size, progress):
-            images = torch.stack([photo.image for photo in batch]).to(weight)
-            decisions = decide(model, classify(images), top_k)
-            maps = localize.class_maps(model, images, classes=_padded_classes(decisions), **views)
-            for photo, labels, photo_maps in zip(batch, decisions, maps, strict=True):
-                found = _boxes(photo, photo_maps[: len(labels)], labels, threshold, refine)
-                found["names"] = [names[k] if names else str(k) for k in found["labels"].tolist()]
-                detections.append(found)
-    return detections
 
+    def detect(images: Tensor, photos: list[Framed]) -> list[Detections]:
+        chosen = decisions.labels(classify(images), top_k)
+        classes = _padded_classes(chosen)
+        maps = localize.class_maps(model, images, classes=classes, scales=scales, flip=flip)
+        detections = []
+        for photo, image, labels, own_maps in zip(photos, images, chosen, maps, strict=True):
+            found = _boxes(photo, image, own_maps[: len(labels)], labels, threshold, refine)
+            detections.append(found | {"names": [*map(decisions.name, found["labels"].tolist())]})
+        return detections
 
-def _prepare(steps: list[Callable[[Any], Any]], photo: Photo) -> _Framed:
-    read, resize, *rest = steps
-    upright = read(photo)
-    resized = resize(upright)
-    return _Framed(Compose(rest)(resized), upright.size[::-1], resized.size[::-1])
+    return batches.run(model, detect)
 
 
 def _padded_classes(decisions: list[list[tuple[int, float]]]) -> Tensor:
@@ -73,13 +56,18 @@ def _padded_classes(decisions: list[list[tuple[int, float]]]) -> Tensor:
 
 
 def _boxes(
-    photo: _Framed, maps: Tensor, labels: list[tuple[int, float]], threshold: float, refine: bool
-) -> dict[str, Any]:
+    photo: Framed,
+    image: Tensor,
+    maps: Tensor,
+    labels: list[tuple[int, float]],
+    threshold: float,
+    refine: bool,
+) -> Detections:
     """The boxes of one photo's (C, H, W) maps, in its own pixels."""
     (rows, top), (columns, left) = map(_shown_part, photo.resized, maps.shape[1:])
     maps = to_unit_range(maps[None, :, rows, columns])
     if refine:
-        maps = localize.refine(maps, photo.image[None, :, rows, columns])
+        maps = localize.refine(maps, image[None, :, rows, columns])
     classes = [k for k, _ in labels]
     (found,) = localize.boxes(
         maps.cpu(), threshold=threshold, image_size=maps.shape[2:], classes=classes

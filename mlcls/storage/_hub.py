@@ -10,10 +10,12 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 
-from mlcls.model import _folder, _saving
+from mlcls.storage import _folder
+from mlcls.storage._formats import Saved, write
+from mlcls.storage._values import Json
 
 
-def locate(dir_or_hub_id: str | os.PathLike[str], **hub_options: Any) -> Path:
+def download(dir_or_hub_id: str | os.PathLike[str], **hub_options: Any) -> Path:
     """The folder itself or, for a string that is no path here, a download from the Hub."""
     if not isinstance(dir_or_hub_id, str) or os.path.exists(dir_or_hub_id):
         return Path(dir_or_hub_id)
@@ -34,11 +36,11 @@ def locate(dir_or_hub_id: str | os.PathLike[str], **hub_options: Any) -> Path:
         ) from error
 
 
-def push(
-    model: Any,
+def upload(
+    saved: Saved,
     repo_id: str,
     metrics: Mapping[str, float] | None,
-    private: bool | None,
+    private: bool,
     token: str | bool | None,
     commit_message: str,
 ) -> str:
@@ -47,15 +49,15 @@ def push(
         f"{100 * float(value):6.1f}  {_quoted(key)}" for key, value in (metrics or {}).items()
     ]
     with TemporaryDirectory() as folder:
-        config = _saving.save(model, folder)
+        write(Path(folder), saved)
         repo_id = hub.create_repo(repo_id, private=private, exist_ok=True).repo_id
-        Path(folder, "README.md").write_text(_card(model, config, repo_id, scores), "utf-8")
+        Path(folder, "README.md").write_text(_card(saved.config, repo_id, scores), "utf-8")
         return hub.upload_folder(
             repo_id=repo_id, folder_path=folder, commit_message=commit_message
         ).commit_url
 
 
-def _card(model: Any, config: dict[str, Any], repo_id: str, scores: list[str]) -> str:
+def _card(config: Json, repo_id: str, scores: list[str]) -> str:
     kind = "single-label" if config["single_label"] else "multi-label"
     tags = huggingface_hub.ModelCardData(
         library_name="mlcls", pipeline_tag="image-classification", tags=[kind]
@@ -68,10 +70,10 @@ def _card(model: Any, config: dict[str, Any], repo_id: str, scores: list[str]) -
         f"model = mlcls.Classifier.from_pretrained({json.dumps(repo_id)}{to_fill})",
         'print(model.predict(["photo.jpg"])[0])',
     ]
-    names = config["class_names"] or map(str, range(model._count_classes() or 0))
+    names = config["class_names"] or map(str, range(config["head"].get("num_classes", 0)))
     classes = [f"{index:5}  {_quoted(name)}" for index, name in enumerate(names)]
-    if model.thresholds is not None:
-        thresholds = zip(classes, model.thresholds.tolist(), strict=True)
+    if config["thresholds"] is not None and len(config["thresholds"]) == len(classes):
+        thresholds = zip(classes, config["thresholds"].tolist(), strict=True)
         classes = [f"{line}  above a logit of {value:.4g}" for line, value in thresholds]
     sections = {
         "Model": [

@@ -1,0 +1,82 @@
+"""A `Backbone` as plain values, and the backbone built from those."""
+
+from copy import deepcopy
+from dataclasses import asdict, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from mlcls.backbone import _timm, _transformers
+from mlcls.backbone._backbone import Backbone, inner_backbone
+from mlcls.backbone._insertion import insert_fused_attention, inserted_attention
+from mlcls.backbone._sizes import Size, SizesSeen, height_and_width
+from mlcls.backbone.trunks import rival_sizes
+from mlcls.photos import Preprocessing
+
+
+def describe_backbone(backbone: Backbone) -> dict[str, Any]:
+    name, options = backbone._library.describe(backbone.model)
+    attention = inserted_attention(backbone)
+    return {
+        "name": name,
+        "num_stages": backbone.num_stages,
+        "embedding": backbone.embedding,
+        "options": options,
+        "fused_attention": {"gate": attention[0].gate} if attention else None,
+        "trainable": backbone._frozen_as_asked(),
+    }
+
+
+def rebuild_backbone(spec: dict[str, Any], preprocessing: Preprocessing) -> Backbone:
+    """From an untrusted description, which can name no file, no download and no import."""
+    library = _transformers if spec["name"].startswith(_transformers.PREFIX) else _timm
+    channels, height, width = preprocessing.input_size
+    backbone = Backbone(
+        library.rebuild(spec["name"], spec["options"], asdict(preprocessing)),
+        img_size=(height, width),
+        num_stages=spec["num_stages"],
+        embedding=spec.get("embedding", False),
+    )
+    if backbone.input_size[0] != channels:
+        raise ValueError(f"expected an input_size that starts with {backbone.input_size[0]}")
+    if spec["fused_attention"] is not None:
+        insert_fused_attention(backbone, **spec["fused_attention"])
+    return backbone if spec.get("trainable") is None else backbone.freeze(spec["trainable"])
+
+
+def published_names(trunk: nn.Module) -> dict[str, str]:
+    """For each tensor whose name may change, the name that later versions of its library know."""
+    return {}
+
+
+def current_weights(
+    trunk: nn.Module, saved: dict[str, Tensor], published: dict[str, str]
+) -> dict[str, Tensor]:
+    """A trunk's saved tensors, under the names that its library gives them today."""
+    return saved
+
+
+def describe_sizes(trunk: nn.Module) -> list[Size] | None:
+    """None if the user has stated the size, and otherwise the sizes that compete for it, if any."""
+    backbone = inner_backbone(trunk)
+    stated = backbone is None or backbone._sizes_seen.chosen or "input_size" in vars(trunk)
+    return None if stated else rival_sizes(trunk)
+
+
+def restore_sizes(trunk: nn.Module, sizes: list[Size] | None) -> None:
+    if (backbone := inner_backbone(trunk)) is not None:
+        backbone._sizes_seen = seen = SizesSeen(chosen=sizes is None)
+        seen.eager.add((False, backbone.input_size[1:]))  # so that only training moves it
+        for size in sizes or []:
+            seen.add(*height_and_width(size), training=True)
+
+
+def reshaped_backbone(source: Backbone, img_size: int | Size | None, **options: Any) -> Backbone:
+    """A copy with another size or output, which keeps its preprocessing and what is frozen."""
+    size = source.input_size[1:] if img_size is None else img_size
+    backbone = Backbone(source.model, img_size=size, **options)
+    backbone.preprocessing = replace(source.preprocessing, input_size=backbone.input_size)
+    backbone._trainable = source._trainable
+    if img_size is None:
+        backbone._sizes_seen = deepcopy(source._sizes_seen)
+    return backbone

@@ -1,0 +1,20 @@
+"""From photos to labels, boxes and features, and the decisions that turn logits into labels."""
+
+from mlcls.inference._batches import Batches, OnError
+from mlcls.inference._decisions import Decisions
+from mlcls.inference._encoding import Features, encode
+from mlcls.inference._fingerprint import Fingerprint
+from mlcls.inference._locating import locate
+from mlcls.inference._predicting import predict, predict_logits
+
+__all__ = [
+    "Batches",
+    "Decisions",
+    "Features",
+    "Fingerprint",
+    "OnError",
+    "encode",
+    "locate",
+    "predict",
+    "predict_logits",
+]
