@@ -114,19 +114,6 @@ def test_classes_are_chosen_by_mean_name_or_index(classes, expected):
     assert [title for title in titles(figure) if title] == expected
 
 
-def test_the_older_keywords_still_work():
-    images, maps = torch.rand(1, 3, 8, 8), torch.tensor([0.0, 2, 1]).view(1, 3, 1, 1)
-    assert titles(plot.heatmaps(images, maps, names=NAMES, top=2)) == ["", "dog", "bus"]
-    twins = plot.consistency(images, maps, maps, HorizontalFlip(), names=NAMES, top=2)
-    assert titles(twins)[::3] == ["dog", "bus"]
-    for function, values in (
-        (plot.label_graph, torch.eye(3)),
-        (plot.average_precision, torch.ones(3)),
-    ):
-        ticks = function(values, names=NAMES).axes[0].get_yticklabels()
-        assert [tick.get_text() for tick in ticks] == NAMES
-
-
 def test_a_constant_map_has_no_heat():
     figure = plot.heatmaps(torch.rand(1, 3, 9, 9), torch.full((1, 1, 7, 7), 0.3))
     assert layer(figure.axes[1], 1).eq(0).all()

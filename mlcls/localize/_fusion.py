@@ -1,7 +1,6 @@
 """Class maps, fused over scales and flips."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -71,8 +70,7 @@ def class_maps(
     size = images.shape[2:]
     fused: Any = 0
     backbone = inner_backbone(model)
-    # The views' sizes say nothing about the size at which the model should predict.
-    with evaluating(model), backbone._sizes_seen.unchanged() if backbone else nullcontext():
+    with evaluating(model):
         stride = backbone.stride if backbone else _measured_stride(model, images, scales)
         for scale in scales:
             view = images if scale == 1 else _rescaled(images, scale, stride)

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from mlcls._checks import check_shape
-from mlcls._precision import at_least_float32
+from mlcls._precision import assert_on_device, at_least_float32, to_device
 from mlcls.metrics.boxes import Classes, ImageSize, classes_of_maps, image_sizes
 from mlcls.metrics.mask_accuracy import BACKGROUND
 from mlcls.metrics.regions import check_threshold, is_flat, require_scipy
@@ -97,8 +97,8 @@ def masks(maps: Tensor, *, threshold: float, classes: Classes = None) -> Tensor:
     if num_maps == 0:
         return maps.new_full((num_images, height, width), BACKGROUND, dtype=torch.int64)
     best, winner = maps.max(dim=1)
-    torch._assert_async(~best.isnan().any(), "expected maps without NaN; the model has diverged")
-    chosen = labels.to(maps.device, non_blocking=maps.is_cuda).gather(1, winner.flatten(1))
+    assert_on_device(~best.isnan().any(), "expected maps without NaN; the model has diverged")
+    chosen = to_device(labels, maps.device).gather(1, winner.flatten(1))
     return chosen.view_as(winner).where(at_least_float32(best) > threshold, BACKGROUND)
 
 

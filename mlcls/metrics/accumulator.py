@@ -20,6 +20,7 @@ from mlcls.metrics.rows import (
     Block,
     check_any_image,
     check_block,
+    check_unit,
     checked_pair,
     encode,
     rows_per_block,
@@ -50,17 +51,7 @@ class MultiLabelMetrics:
     its label (nine in float64). This is no `nn.Module`, so it stays out of checkpoints.
 
     Args:
-        num_classes: K.
-        ignore_index: The target value that marks an unknown label, which is left out.
-        threshold: One value or (K,), **in the units of the scores**, so a logit by default. A
-            label is predicted if its score is above it. `None` is a probability of one half.
-        from_logits: `False` declares that scores and thresholds are probabilities.
-        top_k: Also report keys such as `"OF1_top3"`, for which each image keeps only its k
-            highest scores. `None` leaves them out.
-        threshold_top_k: Whether those k must be above the threshold too.
-        variant: The form of AP, as in `average_precision`.
-        zero_division: What 0/0 counts as in the `image_` scores, for an image with no true or no
-            predicted label: 0, 1, or NaN to leave the image out of that mean.
+        num_classes: K. The other arguments are those of `multilabel_metrics`.
 
     Examples:
         >>> import torch
@@ -78,7 +69,7 @@ class MultiLabelMetrics:
         *,
         ignore_index: int | None = None,
         threshold: Threshold = None,
-        from_logits: bool = True,
+        from_logits: bool | None = None,
         top_k: int | None = 3,
         threshold_top_k: bool = True,
         variant: Variant = "step",
@@ -119,13 +110,12 @@ class MultiLabelMetrics:
         scores, target = checked_pair(scores, target, self.num_classes)
         if len(scores) == 0:
             return
-        device = scores.device
         batch = _Batch(
             scores.detach().to(torch.promote_types(scores.dtype, torch.float32), copy=True),
-            encode(target, self.ignore_index).to(device, non_blocking=device.type == "cuda"),
+            encode(scores, target, self.ignore_index),
             _copy_indices(indices, len(scores)),
         )
-        if device.type == "cpu":
+        if scores.device.type == "cpu":
             block = Block(batch.scores.numpy(), batch.labels.numpy())
             check_block(block, from_logits=self._options.from_logits)
         full = len(self._recent) == MERGE_BATCHES or self._recent_scores >= MERGE_SCORES
@@ -146,6 +136,8 @@ class MultiLabelMetrics:
             A dict of floats in [0, 1] that prints as a table.
         """
         blocks, _ = self._gather(all_ranks)
+        if self._options.from_logits is None:
+            check_unit([block.scores for block in blocks])
         return summarize(blocks, self._options)
 
     def gathered(self, *, all_ranks: bool = True) -> tuple[Tensor, Tensor]:

@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from mlcls._checks import also_spelled, check_shape, check_sizes
+from mlcls._checks import check_shape, check_sizes
 from mlcls.metrics._arrays import Array, to_host, to_tensor
 from mlcls.metrics.rows import check_scores, class_indices
 
 
-@also_spelled(k="top_k")
 def top_k_accuracy(
     scores: Array, target: Array, *, top_k: int = 1, ignore_index: int | None = None
 ) -> float:

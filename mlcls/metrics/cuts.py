@@ -1,25 +1,74 @@
 """The one rule that turns scores into labels: a score counts if it is above its threshold."""
 
-import math
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from mlcls.metrics._arrays import Array, to_tensor
+from mlcls._checks import check_shape, check_sizes, checked_class_names
+from mlcls.metrics._arrays import Array, to_host, to_tensor
+from mlcls.metrics.rows import check_scores, check_unit
 
 Threshold = float | Sequence[float] | Array | None
 
 
-def even_odds(from_logits: bool) -> float:
-    """The score that stands for a probability of one half."""
-    return 0.0 if from_logits else 0.5
+def predict_labels(
+    scores: Array,
+    class_names: Sequence[str],
+    *,
+    threshold: Threshold = None,
+    top_k: int | None = None,
+    from_logits: bool | None = None,
+) -> list[list[tuple[str, float]]]:
+    """The names of each image's labels with their probabilities, the likeliest first.
+
+    These are exactly the decisions that `multilabel_metrics` judges.
+
+    Args:
+        scores: (B, K) logits.
+        class_names: The K names in class order.
+        threshold: One value or (K,), **in the units of the scores**, so a logit by default. A
+            label is predicted if its score is above it. `None` is a probability of one half.
+        top_k: Consider only each image's k highest scores.
+        from_logits: `False` declares that scores and thresholds are probabilities.
+
+    Examples:
+        >>> import torch
+        >>> logits = torch.tensor([[1.0, -2.0, 3.0], [-1.0, -1.0, -1.0]])
+        >>> predict_labels(logits, ["cat", "dog", "sofa"])
+        [[('sofa', 0.952...), ('cat', 0.731...)], []]
+    """
+    scores = to_tensor("scores", scores)
+    check_shape("scores", scores, "B", "K", hint="for one image, pass scores[None]")
+    names = checked_class_names(class_names, scores.shape[1], to_show=True)
+    if top_k is not None:
+        check_sizes(top_k=top_k)
+    values = to_host(scores)
+    check_scores(values, from_logits=from_logits)
+    if from_logits is None:
+        check_unit([values])
+    predicted = above(values, per_class_thresholds(threshold, len(names), from_logits))
+    if top_k is not None:
+        predicted &= among_top(values, top_k)
+
+    labels = []
+    for row, chosen in zip(values, predicted, strict=True):
+        classes = np.flatnonzero(chosen)
+        classes = classes[np.argsort(-row[classes], kind="stable")]
+        kept = torch.from_numpy(row[classes]).double()
+        probabilities = (kept if from_logits is False else kept.sigmoid()).tolist()
+        labels.append([(names[k], p) for k, p in zip(classes, probabilities, strict=True)])
+    return labels
 
 
-def per_class_thresholds(threshold: Threshold, num_classes: int, from_logits: bool) -> np.ndarray:
+def per_class_thresholds(
+    threshold: Threshold, num_classes: int, from_logits: bool | None
+) -> np.ndarray:
     """Check a user's threshold, and copy it for each class."""
-    given = even_odds(from_logits) if threshold is None else to_tensor("threshold", threshold)
+    if threshold is None:
+        return np.full(num_classes, 0.5 if from_logits is False else 0.0)
+    given = to_tensor("threshold", threshold)
     values = torch.as_tensor(given, dtype=torch.float64, device="cpu").detach().numpy()
     if values.shape not in ((), (num_classes,)):
         raise ValueError(
@@ -28,18 +77,19 @@ def per_class_thresholds(threshold: Threshold, num_classes: int, from_logits: bo
         )
     if np.isnan(values).any():
         raise ValueError("expected thresholds without NaN; use inf to predict a class never")
-    # Tuning can put a threshold a rounding step below a probability of 0.
-    if not from_logits and (outside := np.isfinite(values) & (abs(values - 0.5) > 0.500001)).any():
+    if from_logits is False:
+        # Tuning can put a threshold a rounding step below a probability of 0.
+        if (outside := np.isfinite(values) & (abs(values - 0.5) > 0.500001)).any():
+            raise ValueError(
+                f"expected thresholds in [0, 1], like the probabilities, got {values[outside][0]:g}"
+                "; thresholds that were tuned on logits must be applied to logits"
+            )
+    elif not isinstance(threshold, Tensor) and ((values > 0) & (values < 1)).all():
         raise ValueError(
-            f"expected thresholds in [0, 1], like the probabilities, got {values[outside][0]:g}; "
-            "thresholds that were tuned on logits must be applied to logits"
-        )
-    if from_logits and isinstance(threshold, float) and 0 < threshold < 1:
-        warnings.warn(
-            f"threshold={threshold:g} is a logit, like the scores, and stands for a probability of "
-            f"{1 / (1 + math.exp(-threshold)):.3f}. For a probability of {threshold:g}, pass "
-            f"torch.tensor({threshold:g}).logit(); if the logit is meant, pass it as a tensor",
-            stacklevel=3,
+            f"expected thresholds to be logits, like the scores, got {values.flat[0]:g}, which "
+            "looks like a probability; pass torch.tensor(threshold).logit() if it is one, "
+            "torch.tensor(threshold) if it is a logit, or from_logits=False if the scores are "
+            "probabilities too"
         )
     return np.full(num_classes, values)
 

@@ -37,7 +37,7 @@ def worst_errors(
     top_k: int = 20,
     among: Literal["positives", "negatives"] | None = None,
     ignore_index: int | None = None,
-    from_logits: bool = True,
+    from_logits: bool | None = None,
 ) -> Errors:
     """The (image, class) pairs whose labels the model finds least likely.
 
@@ -71,11 +71,11 @@ def worst_errors(
     # The logit, or the probability, of the opposite of the label.
     doubt = values[pairs].astype(float)
     positive = labels[pairs] == POSITIVE
-    doubt[positive] = -doubt[positive] if from_logits else 1 - doubt[positive]
+    doubt[positive] = 1 - doubt[positive] if from_logits is False else -doubt[positive]
     worst = among_top(doubt[None], top_k)[0]
     pairs = pairs[worst][np.argsort(-doubt[worst], kind="stable")]
 
     images, classes = map(torch.from_numpy, np.divmod(pairs, scores.shape[1]))
     kept = torch.from_numpy(values[pairs]).double()
     targets = torch.from_numpy(labels[pairs]).long()
-    return Errors(images, classes, targets, kept.sigmoid() if from_logits else kept)
+    return Errors(images, classes, targets, kept if from_logits is False else kept.sigmoid())

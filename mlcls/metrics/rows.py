@@ -3,7 +3,6 @@
 Working block by block, and a few classes at a time, keeps every temporary array small.
 """
 
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,14 +11,19 @@ import torch
 from torch import Tensor
 
 from mlcls._checks import check_shape
-from mlcls._precision import at_least_float32
+from mlcls._precision import at_least_float32, to_device
 from mlcls._targets import NAN_RULE, TARGET_RULE, check_ignore_index
 from mlcls.metrics._arrays import Array, to_host, to_tensor
 
-NEGATIVE, POSITIVE, UNKNOWN, INVALID, NAN = range(5)
+NEGATIVE, POSITIVE, UNKNOWN, INVALID, NAN, SWAPPED = range(6)
 SCORES_PER_BLOCK = 2**18
 SCORES_PER_TRANSPOSE = 2**22
-FEW_VALUES = 8  # More than hard, smoothed and unknown targets take together.
+FIRST_SCORES = 2**14  # as many as it takes to tell scores from targets
+MANY_VALUES = 32
+UNIT_RULE = (
+    "expected logits, got scores that all lie in [0, 1], as probabilities do; pass the logits from "
+    "before the sigmoid, or declare the unit with from_logits=False (probabilities) or True"
+)
 
 
 class Block(NamedTuple):
@@ -46,7 +50,9 @@ def check_any_image(count: int) -> None:
         raise ValueError("expected at least one image, got none; is the data loader empty?")
 
 
-def check_scores(scores: np.ndarray, *, from_logits: bool = True, name: str = "scores") -> None:
+def check_scores(
+    scores: np.ndarray, *, from_logits: bool | None = True, name: str = "scores"
+) -> None:
     """Refuse NaN, which has no rank, and probabilities that are none."""
     if scores.size == 0:
         return
@@ -56,17 +62,32 @@ def check_scores(scores: np.ndarray, *, from_logits: bool = True, name: str = "s
             f"expected {name} without NaN, got some; the model has diverged, or overflowed in "
             "half precision"
         )
-    if not from_logits and (lowest < 0 or scores.max() > 1):
+    if from_logits is False and (lowest < 0 or scores.max() > 1):
         raise ValueError(
             f"expected probabilities in [0, 1], got {name} from {lowest:g} to {scores.max():g}; "
             "for logits, leave out from_logits=False"
         )
 
 
-def check_block(block: Block, *, from_logits: bool = True) -> None:
+def check_unit(parts: Sequence[np.ndarray]) -> None:
+    """Refuse undeclared scores that spread over [0, 1] and never leave it, which logits do not."""
+    if not all(0 <= part.min(initial=0) <= part.max(initial=0) <= 1 for part in parts):
+        return
+    values = np.unique(np.concatenate([part.flat[:FIRST_SCORES] for part in parts]))
+    if len(values) >= MANY_VALUES and values[-1] - values[0] > 0.5:
+        raise ValueError(UNIT_RULE)
+
+
+def check_block(block: Block, *, from_logits: bool | None = True) -> None:
     """Refuse bad scores, and the targets that `encode` marked."""
+    if (worst := block.labels.max(initial=NEGATIVE)) == SWAPPED:
+        raise ValueError(
+            "expected scores and then targets, got scores that look like labels and targets that "
+            "look like probabilities; swap the arguments, since the scores come first, unlike in "
+            "scikit-learn. To judge hard decisions against soft targets, pass targets >= 0.5"
+        )
     check_scores(block.scores, from_logits=from_logits)
-    if (worst := block.labels.max(initial=NEGATIVE)) >= INVALID:
+    if worst >= INVALID:
         column = np.argwhere(block.labels == worst)[0, 1]
         rule = NAN_RULE if worst == NAN else TARGET_RULE
         raise ValueError(f"class {column} has an invalid target: {rule}")
@@ -87,7 +108,7 @@ def rows_per_block(num_classes: int) -> int:
     return max(1, SCORES_PER_BLOCK // num_classes)
 
 
-def encode(target: Tensor, ignore_index: int | None) -> Tensor:
+def encode(scores: Tensor, target: Tensor, ignore_index: int | None) -> Tensor:
     """One byte per target. Bad values are marked, not raised, so that a GPU need not wait."""
     target = at_least_float32(target.detach())
     # Comparing in place keeps these masks in floats, which a CPU does several times faster.
@@ -97,34 +118,46 @@ def encode(target: Tensor, ignore_index: int | None) -> Tensor:
     labels.add_(target.clone().ne_(target), alpha=NAN - INVALID)  # only NaN differs from itself
     if ignore_index is not None:  # it lies outside [0, 1], so it has just been marked invalid
         labels.add_(target.clone().eq_(ignore_index), alpha=UNKNOWN - INVALID)
-    return labels.to(torch.int8)
+    labels = to_device(labels.to(torch.int8), scores.device)
+    if labels.numel():
+        rows = max(1, FIRST_SCORES // scores.shape[1])
+        swapped = _look_swapped(
+            scores[:rows], to_device(target[:rows], scores.device), ignore_index
+        )
+        labels[0].masked_fill_(swapped, SWAPPED)
+    return labels
+
+
+def _look_swapped(scores: Tensor, target: Tensor, ignore_index: int | None) -> Tensor:
+    """Probabilities pass as soft targets, so scikit-learn's order would give a plausible number."""
+    scores = at_least_float32(scores.detach()).nan_to_num(0)
+    scores = scores.masked_fill((scores == -1) | (scores == (ignore_index or 0)), 0)
+    soft = (target > 0) & (target < 1)
+    low, high = scores.where(scores != 0, 1).amin(), scores.amax()
+    two_values = ((scores == 0) | (scores == low) | (scores == high)).all()
+    many_values = (
+        soft & (target != target.where(soft, 1).amin()) & (target != target.amax())
+    ).any()
+    hard, smoothed = (low == 1) & (high == 1), (low > 0) & (low < high) & (high < 1)
+    return two_values & (hard & soft.any() | smoothed & many_values)
 
 
 def to_blocks(
-    scores: Array, target: Array, ignore_index: int | None, *, from_logits: bool = True
+    scores: Array, target: Array, ignore_index: int | None, *, from_logits: bool | None = True
 ) -> list[Block]:
     """Check a user's scores and targets, and cut them into at least one block."""
     scores, target = checked_pair(scores, target)
     check_ignore_index(ignore_index)
     rows = rows_per_block(scores.shape[1])
     blocks = [
-        Block(to_host(some_scores), encode(some_targets, ignore_index).cpu().numpy())
+        Block(to_host(some_scores), encode(some_scores, some_targets, ignore_index).cpu().numpy())
         for some_scores, some_targets in zip(scores.split(rows), target.split(rows), strict=True)
     ]
     for block in blocks:
         check_block(block, from_logits=from_logits)
-    _warn_if_swapped(blocks[0].scores, target[:rows])
+    if from_logits is None:
+        check_unit([block.scores for block in blocks])
     return blocks
-
-
-def _warn_if_swapped(scores: np.ndarray, target: Tensor) -> None:
-    """Probabilities pass as soft targets, so scikit-learn's order would give a plausible number."""
-    if ((scores == 0) | (scores == 1)).all() and len(np.unique(to_host(target))) > FEW_VALUES:
-        warnings.warn(
-            "the scores are all 0 or 1 and the targets are not; if the arguments are swapped, "
-            "pass the scores first, unlike in scikit-learn",
-            stacklevel=4,
-        )
 
 
 def pooled(blocks: Sequence[Block]) -> Block:

@@ -24,7 +24,7 @@ def multilabel_metrics(
     *,
     ignore_index: int | None = None,
     threshold: Threshold = None,
-    from_logits: bool = True,
+    from_logits: bool | None = None,
     top_k: int | None = 3,
     threshold_top_k: bool = True,
     variant: Variant = "step",
@@ -42,7 +42,8 @@ def multilabel_metrics(
         ignore_index: The target value that marks an unknown label, which is left out.
         threshold: One value or (K,), **in the units of the scores**, so a logit by default. A
             label is predicted if its score is above it. `None` is a probability of one half.
-        from_logits: `False` declares that scores and thresholds are probabilities.
+        from_logits: `False` declares that scores and thresholds are probabilities. Scores that
+            spread over [0, 1] and never leave it are refused unless this is given.
         top_k: Also report keys such as `"OF1_top3"`, for which each image keeps only its k
             highest scores. `None` leaves them out.
         threshold_top_k: Whether those k must be above the threshold too.
@@ -73,7 +74,7 @@ class Options(NamedTuple):
     """How to evaluate; see `multilabel_metrics`."""
 
     thresholds: np.ndarray
-    from_logits: bool
+    from_logits: bool | None
     top_k: int | None
     threshold_top_k: bool
     variant: Variant
@@ -134,7 +135,7 @@ def _caption(options: Options, classes: Counts, num_images: int) -> str:
     first = options.thresholds[0]
     if (options.thresholds != first).any():
         rule = "per class"
-    elif options.from_logits:
+    elif options.from_logits is not False:
         rule = f"logit {first:.4g} (probability {torch.tensor(first).sigmoid():.3g})"
     else:
         rule = f"probability {first:.4g}"

@@ -1,24 +1,20 @@
-"""From scores to decisions: choose thresholds, and name the labels that pass them."""
+"""Choose the thresholds that turn scores into decisions."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mlcls._checks import check_shape, check_sizes, checked_class_names
-from mlcls.metrics._arrays import Array, to_host, to_tensor
-from mlcls.metrics._curve import Curve, curve
-from mlcls.metrics._naming import warn_of_classes
-from mlcls.metrics.cuts import Threshold, above, among_top, even_odds, per_class_thresholds
-from mlcls.metrics.rows import (
-    by_class,
-    check_any_image,
-    check_scores,
-    checked_pair,
-    pooled,
-    to_blocks,
-)
+from mlcls.metrics._arrays import Array
+from mlcls.metrics._curve import Curve, count_from, curve
+from mlcls.metrics._platt import Groups, grouped, joined, shrunk_fit
+from mlcls.metrics._validation import as_logits, validation_blocks, warn_of_classes
+from mlcls.metrics.rows import Block, by_class, pooled
+
+# With this many positives, a class's own best threshold counts as much as the shared one.
+TRUSTED_POSITIVES = 100
 
 
 def tune_thresholds(
@@ -26,31 +22,40 @@ def tune_thresholds(
     target: Array,
     *,
     per_class: bool = True,
+    shrink: bool = True,
     min_precision: float | None = None,
+    confidence: float | None = None,
     ignore_index: int | None = None,
-    from_logits: bool = True,
+    from_logits: bool | None = None,
     class_names: Sequence[str] | None = None,
 ) -> Tensor:
     """The thresholds with the best F1, or the best recall at a required precision.
 
-    Every cut between two distinct scores is considered, and the threshold lies midway between the
-    two. Of equally good cuts the highest wins. Tune on validation data, never on the test split.
-    A warning names each class that has no positives or no negatives to tune on.
+    A class with few positives cannot carry a threshold of its own. So one cut is chosen for all
+    classes on their calibrated scores, and each class moves from that cut t towards its own best
+    cut t̂ by its number of positives n, or of negatives if those are fewer:
+
+        threshold = t + n / (n + 100) · (t̂ − t)
+
+    Tune on validation data, never on the training or the test split.
 
     Args:
         scores: (N, K) logits.
         target: (N, K) in [0, 1]. A soft target counts as positive from 0.5 up.
-        per_class: `True` tunes each class alone, which maximises `macro_F1`. `False` tunes one
-            shared threshold on the pooled counts, which maximises `OF1`.
-        min_precision: Maximise recall at this precision or above, instead of F1. Where no cut
-            reaches it there is a warning, and the threshold is `inf`, which predicts nothing.
+        per_class: `False` gives the one threshold that is best for the pooled counts.
+        shrink: `False` gives each class its own best cut, which maximises `macro_F1` on these
+            images, and needs hundreds of positives per class to do as well on others.
+        min_precision: Maximise recall at this precision, instead of F1. Where it is out of reach
+            there is a warning, and the threshold is `inf`, which predicts nothing.
+        confidence: Guarantee `min_precision` for each class, with this probability. Every class
+            must then prove it on its own labels, and nothing is shrunk.
         ignore_index: The target value that marks an unknown label, which is left out.
-        from_logits: `False` declares that scores and thresholds are probabilities.
+        from_logits: `False` declares that scores and thresholds are probabilities. Scores that
+            all lie in [0, 1] are refused unless this is given.
         class_names: The K names in class order, for the warnings.
 
     Returns:
-        (K,) on the CPU, **in the units of the scores**, ready to be passed as `threshold`. Where
-        F1 cannot be tuned, for want of positives, it stands for a probability of one half.
+        (K,) on the CPU, **in the units of the scores**, ready to be passed as `threshold`.
 
     Examples:
         >>> import torch
@@ -58,102 +63,137 @@ def tune_thresholds(
         >>> tune_thresholds(logits, target)
         tensor([19.])
     """
+    _check_goal(min_precision, confidence, per_class)
+    blocks, names = validation_blocks(scores, target, ignore_index, from_logits, class_names)
+    advice = "Ask for less, or tune on more images"
+    if min_precision is not None and confidence is not None:
+        needed = math.ceil(math.log1p(-confidence) / math.log(min_precision))
+        cuts = [_proven_cut(curve(c), min_precision, confidence, needed) for c in by_class(blocks)]
+        advice = f"A proof takes at least {needed} right predictions. {advice}"
+    elif not per_class:
+        cuts = [_own_cut(curve(pooled(blocks)), min_precision)] * blocks[0].scores.shape[1]
+    elif shrink and from_logits is False:
+        cuts = _shrunk_cuts(as_logits(blocks), min_precision)
+        cuts = [cut if cut == np.inf else (1 + math.tanh(cut / 2)) / 2 for cut in cuts]
+    elif shrink:
+        cuts = _shrunk_cuts(blocks, min_precision)
+    else:
+        cuts = [_own_cut(curve(column), min_precision) for column in by_class(blocks)]
+
+    thresholds = np.array(cuts, blocks[0].scores.dtype)
+    failed = thresholds == np.inf
+    if min_precision is not None:
+        problem = f"no threshold reaches a precision of {min_precision:g}"
+        warn_of_classes(failed, names, problem, f"it is inf, which predicts nothing. {advice}")
+    elif failed.any():
+        thresholds[failed] = _own_cut(curve(pooled(blocks)), None)
+        warn_of_classes(
+            failed, names, "no positives to tune on", "the cut of all classes stands in"
+        )
+    return torch.from_numpy(thresholds)
+
+
+def _check_goal(min_precision: float | None, confidence: float | None, per_class: bool) -> None:
     if min_precision is not None and not 0 < min_precision <= 1:
         raise ValueError(f"expected min_precision in (0, 1], such as 0.9, got {min_precision}")
-    scores, target = checked_pair(scores, target)
-    if class_names is not None:
-        class_names = checked_class_names(class_names, scores.shape[1], to_show=True)
-    blocks = to_blocks(scores, target, ignore_index, from_logits=from_logits)
-    check_any_image(len(scores))
-    curves = map(curve, by_class(blocks) if per_class else [pooled(blocks)])
-    found = [(_best_cut(c, min_precision), len(c.levels), len(c.negatives)) for c in curves]
-    cuts, positives, negatives = np.broadcast_to(found, (scores.shape[1], 3)).T
+    if confidence is None:
+        return
+    if not 0 < confidence < 1:
+        raise ValueError(f"expected confidence in (0, 1), such as 0.95, got {confidence}")
+    if min_precision in (None, 1):
+        raise ValueError(
+            "expected a min_precision below 1 for confidence to guarantee, such as 0.9, got "
+            f"{min_precision}"
+        )
+    if not per_class:
+        raise ValueError("expected per_class=True with confidence, which is about each class")
 
-    if min_precision is None:
-        fallback, failure = even_odds(from_logits), "no positive has a score above -inf"
-        outcome = f"the threshold stays at {fallback:g}, a probability of one half"
-    else:
-        fallback, failure = np.inf, f"no threshold reaches a precision of {min_precision:g}"
-        outcome = "the threshold is inf, which predicts nothing"
-    failed = np.isnan(cuts)
-    warn_of_classes(failed & (positives > 0), class_names, failure, outcome)
-    advice = "Tune on more images, or with per_class=False" if per_class else "Check the targets"
-    warn_of_classes(positives == 0, class_names, "no positives to tune on", f"{outcome}. {advice}")
-    warn_of_classes(
-        ~failed & (negatives == 0),
-        class_names,
-        "no negatives to tune on",
-        f"the threshold lies just below the lowest score. {advice}",
+
+def _shrunk_cuts(blocks: Sequence[Block], min_precision: float | None) -> list[float]:
+    found, groups = [], []
+    for k, points in enumerate(map(curve, by_class(blocks))):
+        count = min(len(points.levels), len(points.negatives))
+        found.append(
+            (_own_cut(points, min_precision), count, points.negatives.max(initial=-np.inf))
+        )
+        groups.append(grouped(points, k))
+    cuts = []
+    for shared, (own, count, highest_negative) in zip(
+        _shared_cuts(groups, min_precision), found, strict=True
+    ):
+        if own == np.inf and count < TRUSTED_POSITIVES:  # too few labels to give the class up
+            own = shared if min_precision is None else max(shared, float(highest_negative))
+        weight = count / (count + TRUSTED_POSITIVES)
+        if shared == np.inf:  # Other classes' failure does not undo what this one clearly reaches.
+            cuts.append(own if count >= TRUSTED_POSITIVES else shared)
+        else:
+            cuts.append(shared + weight * (own - shared) if count else shared)
+    return cuts
+
+
+def _shared_cuts(per_class: Sequence[Groups], min_precision: float | None) -> list[float]:
+    """The best cut through all classes' calibrated logits, as each class's raw logit."""
+    groups, (scale, bias) = joined(per_class), shrunk_fit(per_class)
+    calibrated = scale[groups.classes] * groups.logits + bias[groups.classes]
+    levels, level = (-calibrated).unique(return_inverse=True)
+    predicted, seen, expected = (
+        level.bincount(groups.sizes * share).cumsum(0).numpy()
+        for share in (1, groups.positive, calibrated.sigmoid())
     )
-    return torch.from_numpy(np.where(failed, fallback, cuts).astype(blocks[0].scores.dtype))
+    # The hits that the calibration expects are steadier, and those that were seen are unbiased.
+    hits = (seen + expected) / 2 if min_precision is None else np.minimum(seen, expected)
+    falling = -levels.numpy()
+    cut = _best_cut(falling, hits, predicted, min_precision, falling)
+    return ((cut - bias) / scale).tolist()
 
 
-def predict_labels(
-    scores: Array,
-    class_names: Sequence[str],
-    *,
-    threshold: Threshold = None,
-    top_k: int | None = None,
-    from_logits: bool = True,
-) -> list[list[tuple[str, float]]]:
-    """The names of each image's labels with their probabilities, the likeliest first.
-
-    These are exactly the decisions that `multilabel_metrics` judges.
-
-    Args:
-        scores: (B, K) logits.
-        class_names: The K names in class order.
-        threshold: One value or (K,), **in the units of the scores**, so a logit by default. A
-            label is predicted if its score is above it. `None` is a probability of one half.
-        top_k: Consider only each image's k highest scores.
-        from_logits: `False` declares that scores and thresholds are probabilities.
-
-    Examples:
-        >>> import torch
-        >>> logits = torch.tensor([[1.0, -2.0, 3.0], [-1.0, -1.0, -1.0]])
-        >>> predict_labels(logits, ["cat", "dog", "sofa"])
-        [[('sofa', 0.952...), ('cat', 0.731...)], []]
-    """
-    scores = to_tensor("scores", scores)
-    check_shape("scores", scores, "B", "K", hint="for one image, pass scores[None]")
-    names = checked_class_names(class_names, scores.shape[1], to_show=True)
-    if top_k is not None:
-        check_sizes(top_k=top_k)
-    values = to_host(scores)
-    check_scores(values, from_logits=from_logits)
-    predicted = above(values, per_class_thresholds(threshold, len(names), from_logits))
-    if top_k is not None:
-        predicted &= among_top(values, top_k)
-
-    labels = []
-    for row, chosen in zip(values, predicted, strict=True):
-        classes = np.flatnonzero(chosen)
-        classes = classes[np.argsort(-row[classes], kind="stable")]
-        kept = torch.from_numpy(row[classes]).double()
-        probabilities = (kept.sigmoid() if from_logits else kept).tolist()
-        labels.append([(names[k], p) for k, p in zip(classes, probabilities, strict=True)])
-    return labels
-
-
-def _best_cut(points: Curve, min_precision: float | None) -> float:
-    """The threshold, or NaN if no cut finds a positive or reaches the precision."""
+def _own_cut(points: Curve, min_precision: float | None) -> float:
     # Lowering a threshold pays only when it admits a positive, so those are the candidates.
     levels, hits, predicted = points.levels[::-1], points.hits[::-1], points.predicted[::-1]
+    return _best_cut(levels, hits, predicted, min_precision, np.r_[levels, points.negatives])
+
+
+def _best_cut(
+    falling: np.ndarray,
+    hits: np.ndarray,
+    predicted: np.ndarray,
+    min_precision: float | None,
+    scores: np.ndarray,
+) -> float:
+    """The threshold below the best of these levels, or inf if none reaches the goal."""
     if min_precision is None:
-        merit = 2 * hits / (predicted + len(levels))
+        merit = hits / (predicted + hits.max(initial=0))
     else:
         merit = hits * (hits / predicted >= min_precision)
-    merit[levels == -np.inf] = 0  # no threshold lies below that
-    if not merit.any():
-        return np.nan
-    accepted = levels[merit.argmax()]
-    known = np.concatenate([levels, points.negatives])
-    return _between(known[known < accepted].max(initial=-np.inf), accepted)
+    merit[falling == -np.inf] = 0  # no threshold lies below that
+    return _just_below(falling[merit.argmax()], scores) if merit.any() else np.inf
 
 
-def _between(rejected: np.floating, accepted: np.floating) -> float:
-    """A number of the scores' dtype with `rejected <= number < accepted`, midway if possible."""
-    limits = np.finfo(accepted.dtype)
+def _proven_cut(points: Curve, precision: float, confidence: float, needed: int) -> float:
+    """Lower the cut for as long as an exact binomial test shows the precision, or return inf.
+
+    Stopping at the first failure is what lets all the tests share one error rate.
+    """
+    scores = np.r_[points.levels, points.negatives]
+    order = scores.argsort()[::-1]
+    falling, wrong = scores[order], torch.from_numpy(order >= len(points.levels)).double()
+    # P(so few errors among the first m), by how much each further prediction changes it.
+    earlier, error_rate = torch.arange(len(wrong), out=wrong.new_empty(0)), 1 - precision
+    binomial = torch.distributions.Binomial(
+        earlier, wrong.new_tensor(error_rate), validate_args=False
+    )
+    p_values = 1 + ((wrong - error_rate) * binomial.log_prob(wrong.cumsum(0)).exp()).cumsum(0)
+
+    # A cut admits all of a tie. A large class starts lower, where one error cannot stop it.
+    sizes = np.unique(count_from(falling[::-1], falling[falling > -np.inf]))
+    sizes = sizes[sizes >= max(needed, len(points.levels) // 10)]
+    proven = sizes[np.logical_and.accumulate(p_values.numpy()[sizes - 1] <= 1 - confidence)]
+    return _just_below(falling[proven[-1] - 1], scores) if len(proven) else np.inf
+
+
+def _just_below(accepted: np.floating, scores: np.ndarray) -> float:
+    """A number of the scores' dtype that parts this score from the next lower, midway if it can."""
+    rejected, limits = scores[scores < accepted].max(initial=-np.inf), np.finfo(accepted.dtype)
     high = min(float(accepted), float(limits.max))
     low = float(rejected) if rejected > -np.inf else high - max(abs(high), 1) * float(limits.eps)
     with np.errstate(over="ignore"):

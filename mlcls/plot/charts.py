@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from mlcls._checks import also_spelled, check_shape
+from mlcls._checks import check_shape
 from mlcls.plot._canvas import PLAIN_TEXT, names_or_numbers, new_figure, shortened
 
 if TYPE_CHECKING:
@@ -21,7 +21,6 @@ _NAME_LENGTH = 40
 _LINE, _LETTER = 0.15, 0.075
 
 
-@also_spelled(names="class_names")
 def label_graph(graph: Tensor, class_names: Sequence[str] | None = None) -> Figure:
     """A label graph as a matrix, with receivers as rows and senders as columns.
 
@@ -67,7 +66,6 @@ def label_graph(graph: Tensor, class_names: Sequence[str] | None = None) -> Figu
     return figure
 
 
-@also_spelled(names="class_names")
 def average_precision(ap: Tensor, class_names: Sequence[str] | None = None) -> Figure:
     """Per-class average precision as bars, best first, with a line at the mean.
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from mlcls._checks import also_spelled, check_shape, check_sizes
+from mlcls._checks import check_shape, check_sizes
 from mlcls.plot._canvas import names_or_numbers
 from mlcls.plot._panels import (
     Statistic,
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 Classes = Sequence[int | str] | Tensor | None
 
 
-@also_spelled(names="class_names", top="top_k")
 @torch.no_grad()
 def heatmaps(
     images: Tensor,
@@ -79,7 +78,6 @@ def heatmaps(
     return figure
 
 
-@also_spelled(names="class_names", top="top_k")
 @torch.no_grad()
 def consistency(
     images: Tensor,

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from mlcls._checks import check_shape
+from mlcls._precision import to_device
 
 
 def check_images(images: Tensor) -> None:
@@ -30,5 +31,4 @@ def uniform(
     device = batch.device if generator is None else generator.device
     draws = torch.empty(shape, dtype=torch.float32, device=device)
     draws.uniform_(low, high, generator=generator)
-    # A copy towards the host must be waited for; one towards an accelerator need not be.
-    return draws.to(batch.device, non_blocking=device.type == "cpu")
+    return to_device(draws, batch.device)

@@ -23,6 +23,17 @@ def evaluations(draw, *, unknown=True, infinite=False):
     return torch.tensor(scores, dtype=torch.float32), torch.tensor(target)
 
 
+def has_both_labels(target):
+    return bool((target == 0).any() and (target == 1).any())
+
+
+def simulated(num_images, num_classes):
+    """Perfectly calibrated logits and their labels. The first class is common and the last rare."""
+    share = torch.logspace(-0.5, -1.7, num_classes)
+    target = (torch.rand(num_images, num_classes) < share).float()
+    return 3 * (torch.randn(target.shape) + 3 * target - 1.5) + share.logit(), target
+
+
 def known_columns(scores, target):
     for k in range(target.shape[1]):
         known = target[:, k] != -1

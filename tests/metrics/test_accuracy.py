@@ -29,10 +29,6 @@ def test_a_tie_earns_the_mean_over_all_ways_to_break_it(row, k):
     assert accuracy == pytest.approx(expected)
 
 
-def test_the_older_keyword_still_works():
-    assert top_k_accuracy(torch.tensor([[3.0, 2, 1]]), torch.tensor([1]), k=2) == 1
-
-
 @pytest.mark.parametrize(
     ("scores", "target", "options", "message"),
     [

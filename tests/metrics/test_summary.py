@@ -130,11 +130,16 @@ def test_probabilities_are_declared_and_never_guessed():
     assert multilabel_metrics(*case, from_logits=False, threshold=0.2)["OP"] == 0.5
 
 
-def test_a_threshold_that_looks_like_a_probability_is_pointed_out():
-    case = torch.tensor([[0.9], [0.3]]), torch.tensor([[1], [0]])
-    with pytest.warns(UserWarning, match="is a logit.*0.622") as caught:
-        assert multilabel_metrics(*case, threshold=0.5)["OP"] == 1
-    assert caught[0].filename == __file__
+@pytest.mark.parametrize(
+    "threshold", [0.6, np.float32(0.6), np.array(0.6), [0.6, 0.3], (0.6, 0.3), np.array([0.6, 0.3])]
+)
+def test_a_threshold_that_looks_like_a_probability_is_refused(threshold):
+    case = torch.tensor([[0.9, 0.7], [0.3, 0.1]]), torch.tensor([[1, 1], [0, 0]])
+    with pytest.raises(ValueError, match=r"got 0\.6, which looks like a probability"):
+        multilabel_metrics(*case, threshold=threshold)
+    assert multilabel_metrics(*case, threshold=torch.tensor(threshold))["OF1"] == 1
+    assert multilabel_metrics(*case, threshold=threshold, from_logits=False)["OF1"] == 1
+    assert multilabel_metrics(*case, threshold=[0.6, 1.5])["OR"] == 0.5
 
 
 def test_half_precision_scores_do_not_round_the_threshold():
