@@ -83,8 +83,8 @@ def check_block(block: Block, *, from_logits: bool | None = True) -> None:
     if (worst := block.labels.max(initial=NEGATIVE)) == SWAPPED:
         raise ValueError(
             "expected scores and then targets, got scores that look like labels and targets that "
-            "look like probabilities; swap the arguments, since the scores come first, unlike in "
-            "scikit-learn. To judge hard decisions against soft targets, pass targets >= 0.5"
+            "look like scores; swap the arguments: targets come second, unlike in scikit-learn. To "
+            "judge hard decisions against soft targets, pass targets >= 0.5"
         )
     check_scores(block.scores, from_logits=from_logits)
     if worst >= INVALID:
