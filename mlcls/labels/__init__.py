@@ -1,5 +1,6 @@
 """Targets, label graphs and label vectors from your own data."""
 
+from mlcls.labels._cells import escape_cell
 from mlcls.labels.conceptnet import conceptnet_graph
 from mlcls.labels.cooccurrence import cooccurrence_graph
 from mlcls.labels.encoding import from_signed, multi_hot
@@ -11,6 +12,7 @@ from mlcls.labels.vectors import word_vectors
 __all__ = [
     "conceptnet_graph",
     "cooccurrence_graph",
+    "escape_cell",
     "from_signed",
     "fuse_graphs",
     "multi_hot",

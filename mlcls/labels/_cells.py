@@ -1,11 +1,11 @@
-"""What the cells of a label table say."""
+"""What one cell of a label table says."""
 
 import json
 import re
 from ast import literal_eval
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from decimal import Decimal
 from unicodedata import normalize
 
 import numpy as np
@@ -13,76 +13,95 @@ from torch import Tensor
 
 from mlcls.labels._lines import excerpt
 
-PRESENT, ABSENT, UNKNOWN, INVALID = 1, 0, -1, -2
+# What a spreadsheet shows for a formula that failed, such as #N/A or #REF!.
+FAILED = re.compile(r"#N/\w|#NV|#[^\sa-z]+[!?]|Err:\d+")
+# That, a total, a comment, or a long number that a spreadsheet rounded.
+NO_ID = re.compile(
+    rf"{FAILED.pattern}|(?i:(.* )?(sub)?totals?(:.*)?|sum:?|#+ .*|\d([.,]\d+)?e\+\d+)"
+)
+_NEEDS_APOSTROPHE = re.compile(rf"'*([-=+@\s]|({NO_ID.pattern})$)")
 
-# Most lists have one kind of quote and no escapes, and are split at their quotes.
-_PLAIN_LIST = re.compile(r"""\[(['"])[^'"\\]*\1(?:,? ?\1[^'"\\]*\1)*\]""")
+# Not every bracket opens a list: '(other)' and '[old] cat' are tags.
+LIST_START = re.compile(
+    r"""[\[{(]\s*['"\[{]|[\[{][^\]}]*[\]}]?$|\([\d\s]*,[\d\s,]*\)$|(set)?\(\)$|(array|tensor)\("""
+)
 _QUOTED = r"""'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*\""""
 _ITEM = re.compile(rf"(?:np\.\w+\()?({_QUOTED}|-?\d+(?:\.\d*)?)\)?")
 # Python and JSON put commas between the items, and NumPy only spaces.
 _ITEMS = re.compile(rf"\s*(?:{_ITEM.pattern}(?:\s*,\s*|\s+|$))*")
 _BARE_ITEMS = re.compile(r"""(?!.*\.\.\.)(?!.*(?:^|[,\s])')[^\[\]{}":]*""", re.DOTALL)
-# Not every bracket opens a list: '(other)' and '[old] cat' are tags.
-_LIST_START = re.compile(
-    r"""[\[{(]\s*['"\[{]|[\[{][^\]}]*[\]}]?$|\([\d\s]*,[\d\s,]*\)$|(set)?\(\)$|array\("""
-)
 # Label Studio writes one choice as its name, and several in this way.
 _CHOICES = re.compile(r"""\{\s*['"]choices['"]\s*:\s*(\[.*\])\s*\}""", re.DOTALL)
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*|,0{1,2})?|\.\d+)(e[+-]?\d{1,3})?")
 
 
-def is_missing(cell: Any) -> bool:
+def escape_cell(text: str) -> str:
+    """Put an apostrophe before a CSV cell's text if a spreadsheet would run it as a formula, or
+    `read_table` would trim or refuse it. `read_table` takes the apostrophe off again.
+
+    Examples:
+        >>> from mlcls.labels import escape_cell
+        >>> escape_cell("=1+1"), escape_cell("cat.jpg")
+        ("'=1+1", 'cat.jpg')
+    """
+    return f"'{text}" if _NEEDS_APOSTROPHE.match(text) else text
+
+
+def unescaped(text: str) -> str:
+    return text[1:] if text[:1] == "'" and _NEEDS_APOSTROPHE.match(text, 1) else text
+
+
+def is_missing(cell: object) -> bool:
     """Whether this is None, NaN or pandas' NA."""
     return cell is None or type(cell).__name__ == "NAType" or bool(cell != cell)
 
 
-def text_of(cell: Any) -> str:
+def text_of(cell: object) -> str:
     """A cell without its margins. A column of integers with a gap holds floats, so 7.0 is '7'."""
     if isinstance(cell, str):
         return cell.strip()
-    if is_missing(cell):
-        return ""
     if isinstance(cell, float | np.floating) and cell.is_integer():
-        return str(int(cell))
+        return str(int(cell)) if abs(cell) <= 2**53 else f"{cell:e}"  # Digits were lost.
+    if not isinstance(cell, Iterable) and is_missing(cell):
+        return ""
     return (cell.decode() if isinstance(cell, bytes) else str(cell)).strip()
 
 
-def name_of(cell: Any) -> str:
+def name_of(cell: object) -> str:
     """The one spelling of a tag or a column's name, among those that look the same."""
     visible = text_of(cell).replace("\ufeff", "").replace("\u200b", "")
     return " ".join(normalize("NFC", visible).split())
 
 
-def tags_in(cell: Any, separator: str | None) -> list[str]:
-    """The tags of a cell that holds text, a list, or a list written as text."""
-    if isinstance(cell, str):
-        text = cell.strip()
-        if plain := _PLAIN_LIST.fullmatch(text):
-            return text.split(plain[1])[1::2]
-        if _LIST_START.match(text):
-            return _written_list(text, separator)
-        return [text] if separator is None else text.split(None if separator == " " else separator)
+def key_of(cell: object) -> str:
+    """Where spellings meet that nobody means to differ: -1 and '-1.0', 'Hot dog' and 'hot_dog'."""
+    text = normalize("NFKC", name_of(cell)).casefold().replace("−", "-")
+    if _NUMBER.fullmatch(text):
+        return f"{Decimal(text.replace(',', '.')).normalize() + 0:f}"
+    return re.sub(r"(?<=\w)\.$", "", re.sub(r"(?<=\w)[-_](?=\w)", " ", text))
+
+
+def items_of(cell: object, separator: str | None) -> list[str]:
+    """The items of a list, which may be written as text."""
     if isinstance(cell, np.ndarray | Tensor):
-        return tags_in(cell.tolist(), separator)
+        cell = np.atleast_1d(cell).tolist()
     if isinstance(cell, dict) and list(cell) == ["choices"]:
-        return tags_in(cell["choices"], separator)
-    items = cell if isinstance(cell, list | tuple | set | frozenset) else [cell]
-    if any(isinstance(item, list | tuple | set | dict | np.ndarray) for item in items):
-        raise _not_a_list(str(cell))
-    return [text_of(item) for item in items]
-
-
-def _written_list(text: str, separator: str | None) -> list[str]:
-    if text == "set()":
-        return []
-    written = choices[1] if (choices := _CHOICES.fullmatch(text)) else text
-    if written[0] + written[-1] in ("[]", "()", "{}"):
-        inside = written[1:-1]
-        if _ITEMS.fullmatch(inside):
+        return items_of(cell["choices"], separator)
+    if isinstance(cell, list | tuple | set | frozenset):
+        if not any(isinstance(item, list | tuple | set | dict | np.ndarray) for item in cell):
+            return [text_of(item) for item in cell]
+    elif isinstance(cell, str):
+        written = choices[1] if (choices := _CHOICES.fullmatch(cell)) else cell.removeprefix("set")
+        is_closed, inside = written[:1] + written[-1:] in ("[]", "()", "{}"), written[1:-1]
+        if is_closed and _ITEMS.fullmatch(inside):
             with suppress(ValueError, SyntaxError):  # An escape may be broken.
                 return [_unquoted(item) for item in _ITEM.findall(inside)]
-        elif _BARE_ITEMS.fullmatch(inside):
+        elif is_closed and _BARE_ITEMS.fullmatch(inside):
             return inside.split("," if "," in inside else separator or ",")
-    raise _not_a_list(text)
+    raise ValueError(
+        f"expected tags, or a whole list of them such as ['cat', 'dog'], got {excerpt(str(cell))}; "
+        "repair the cell or, if it is the name of a class, pass class_names"
+    )
 
 
 def _unquoted(item: str) -> str:
@@ -91,47 +110,3 @@ def _unquoted(item: str) -> str:
     if "\\" not in item:
         return item[1:-1]
     return json.loads(item) if item[0] == '"' else literal_eval(item)
-
-
-def _not_a_list(text: str) -> ValueError:
-    return ValueError(
-        f"expected tags, or a whole list of them such as ['cat', 'dog'], got {excerpt(text)}; "
-        "repair the cell, or turn the column into lists of names and pass the DataFrame"
-    )
-
-
-class Meanings:
-    """What the values of a table mean: 1, 0, and those that the caller declares."""
-
-    def __init__(self, absent: Any, unknown: Any) -> None:
-        self.absent, self.unknown = _declared(absent), _declared(unknown)
-        absent_keys, unknown_keys = set(map(_key, self.absent)), set(map(_key, self.unknown))
-        if both := absent_keys & unknown_keys:
-            raise ValueError(f"expected a value in absent or in unknown, got {both} in both")
-        self._by_key = {1: PRESENT, 0: ABSENT, "true": PRESENT, "false": ABSENT}
-        self._by_key |= dict.fromkeys(absent_keys, ABSENT) | dict.fromkeys(unknown_keys, UNKNOWN)
-
-    def of(self, value: Any) -> int:
-        return self._by_key.get(_key(value), INVALID)
-
-    def problem_with(self, value: Any) -> str:
-        text = text_of(value)
-        key = _key(value)
-        declared = text if isinstance(key, str) else text_of(key)
-        spelled = repr(declared) if isinstance(key, str) else declared
-        return (
-            f"expected 1, 0 or a declared value, got {excerpt(text) if text else 'an empty cell'}; "
-            f"correct it, or say what it means with absent=[{spelled}] or unknown=[{spelled}]"
-        )
-
-
-def _declared(values: Any) -> set[str]:
-    is_list = isinstance(values, Iterable) and not isinstance(values, str)
-    return set(map(name_of, values if is_list else [values]))
-
-
-def _key(value: Any) -> float | str:
-    """Values meet as numbers if they are numbers, so that -1 is '-1.0', and else in lower case."""
-    text = name_of(value).lower().replace("−", "-")
-    is_number = re.fullmatch(r"[+-]?(\d+(\.\d*|,0{1,2})?|\.\d+)(e[+-]?\d+)?", text)
-    return float(text.replace(",", ".")) if is_number else text

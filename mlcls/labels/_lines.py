@@ -2,7 +2,7 @@
 
 import gzip
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from io import TextIOWrapper
@@ -14,78 +14,54 @@ from tqdm.auto import tqdm
 
 MAX_LINE_BYTES = 1_000_000
 _SURELY_SHORT = MAX_LINE_BYTES // 4  # A character has at most four bytes.
-TOO_LONG = (
-    f"expected at most {MAX_LINE_BYTES:,} bytes, got more; pass a text file with a line feed after "
-    "each entry"
-)
-GZIP_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error)
 
 
 @contextmanager
-def open_text(path: str | PathLike[str], errors: str) -> Iterator[tuple[TextIOWrapper, BinaryIO]]:
-    """Open UTF-8 text with any line ends, gzipped if named *.gz, and the stored bytes under it."""
-    file = Path(path).expanduser()
+def open_text(file: Path, encoding: str) -> Iterator[tuple[TextIOWrapper, BinaryIO]]:
+    """Open text with any line ends, gzipped if named *.gz, and the stored bytes under it."""
     with file.open("rb") as stored:
         stream = gzip.GzipFile(fileobj=stored) if file.suffix.lower() == ".gz" else stored
-        with TextIOWrapper(stream, encoding="utf-8-sig", errors=errors) as text:
+        with TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
             yield text, stored
 
 
 def numbered_lines(
-    path: str | PathLike[str], *, progress: bool
-) -> Generator[tuple[int, str], None, None]:
-    """Stream the non-blank lines without their margins. `encoding_problem` finds bad bytes."""
-    file = Path(path).expanduser()
+    path: str | PathLike[str], *, progress: bool = False, encoding: str = "utf-8-sig"
+) -> Iterator[tuple[int, str]]:
+    """Stream the lines. `encoding_problem` finds the bytes that could not be decoded."""
+    file, number = Path(path).expanduser(), 0
     size = file.stat().st_size
-    number = 0
     with (
-        open_text(file, errors="surrogateescape") as (text, stored),
+        open_text(file, encoding) as (text, stored),
         tqdm(desc=file.name, total=size, unit="B", unit_scale=True, disable=not progress) as bar,
     ):
         try:
-            for number, line in enumerate(bounded_lines(text), start=1):
-                if len(line) > _SURELY_SHORT and is_too_long(line):
-                    raise line_error(path, number, TOO_LONG)
-                # Only ASCII space goes: other kinds are tokens in real vocabularies.
-                if line := line.strip(" \t\n"):
-                    yield number, line
-                if number % 1000 == 0 and stored.seekable():  # A pipe has no position.
+            for number, line in enumerate(iter(partial(text.readline, MAX_LINE_BYTES + 1), ""), 1):
+                if len(line) > _SURELY_SHORT and (
+                    len(line.rstrip("\n").encode(errors="surrogateescape")) > MAX_LINE_BYTES
+                ):
+                    problem = f"expected at most {MAX_LINE_BYTES:,} bytes, got more"
+                    raise line_error(path, number, f"{problem}; end each entry with a line feed")
+                yield number, line
+                if progress and number % 1000 == 0 and stored.seekable():  # A pipe is not.
                     bar.update(stored.tell() - bar.n)
-        except GZIP_ERRORS as error:
-            raise line_error(path, number + 1, broken_gzip(error)) from error
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            fix = "download the file again, or drop .gz from its name if it is unpacked already"
+            problem = f"expected intact gzip data ({error}); {fix}"
+            raise line_error(path, number + 1, problem) from error
         bar.update(size - bar.n)
 
 
-def bounded_lines(text: TextIOWrapper) -> Iterator[str]:
-    """The lines of a file, of which an endless one is cut just past the limit."""
-    return iter(partial(text.readline, MAX_LINE_BYTES + 1), "")
-
-
-def is_too_long(line: str) -> bool:
-    return len(line.rstrip("\n").encode(errors="surrogateescape")) > MAX_LINE_BYTES
-
-
-def encoding_problem(text: str) -> str | None:
-    """What to say if this text held a byte that is not UTF-8."""
+def encoding_problem(text: str, encoding: str = "UTF-8") -> str | None:
+    """What to say if this text held a byte that could not be decoded."""
     try:
         text.encode()
     except UnicodeEncodeError as error:  # Such a byte was kept as a surrogate.
-        return not_utf8(ord(text[error.start]) - 0xDC00)
+        return (
+            f"expected {encoding} text, got the byte {ord(text[error.start]) - 0xDC00:#04x}; save "
+            "the file as UTF-8 text, unpack it if it is a zip archive, or name it *.gz if gzipped"
+        )
     return None
-
-
-def not_utf8(byte: int) -> str:
-    return (
-        f"expected UTF-8 text, got the byte {byte:#04x}; save the file as UTF-8 text, unpack it if "
-        "it is a zip archive, or name it *.gz if gzipped"
-    )
-
-
-def broken_gzip(error: Exception) -> str:
-    return (
-        f"expected intact gzip data ({error}); download the file again, or drop .gz from its name "
-        "if it is unpacked already"
-    )
 
 
 def line_error(path: str | PathLike[str], number: int, problem: str) -> ValueError:

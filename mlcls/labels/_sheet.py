@@ -1,140 +1,216 @@
-"""The rows of a table, from a file or a DataFrame, in chunks that fit the memory."""
+"""The cells of a table under their header, from a file or a DataFrame. Pandas does the parsing."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import csv
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, product
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from mlcls.labels._cells import name_of, text_of
-from mlcls.labels._header import Header, find_header, no_column
-from mlcls.labels._lines import GZIP_ERRORS, broken_gzip, not_utf8, open_text
+from mlcls.labels._cells import name_of, text_of, unescaped
+from mlcls.labels._lines import encoding_problem, excerpt, line_error, numbered_lines, open_text
+from mlcls.labels._names import nearest_name
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+MAX_HEADER_ROW = 50
+_ENCODINGS = "pass encoding=, such as 'cp1252' for Excel's CSV or 'utf-16' for its Unicode text"
 
-@dataclass
-class Sheet:
-    """The columns of each chunk are numbered as in `header`, and its index names the rows."""
+
+class Sheet(NamedTuple):
+    """The columns of `cells` are numbered as in `header`, and its index names the rows."""
 
     name: str
     header: list[str]
-    chunks: Iterator["DataFrame"]
+    cells: "DataFrame"
+    id_column: int | None = None
 
     def position(self, column: str) -> int:
         """Where a column is. Its case matters only if that tells two columns apart."""
-        alike = [i for i, name in enumerate(self.header) if name.casefold() == column.casefold()]
+        _require(self.name, self.header, [column])
+        alike = [i for i, name in enumerate(self.header) if _folded(name) == _folded(column)]
         found = [i for i in alike if self.header[i] == column] or alike
         if len(found) > 1:
             raise ValueError(
                 f"{self.name}: expected one column {column!r}, got {len(found)}; rename the others"
             )
-        if not found:
-            raise ValueError(f"{self.name}: {no_column(column, self.header)}")
         return found[0]
 
-    def error(self, row: object, column: int, problem: str) -> ValueError:
-        return ValueError(f"{self.name}, row {row}, column {self.header[column]!r}: {problem}")
+    def error(self, row: int | np.integer, column: int, problem: str) -> ValueError:
+        place = f"row {self.cells.index[row]}"
+        if self.id_column not in (None, column):
+            place += f" (id {excerpt(text_of(self.cells[self.id_column].iloc[row]))})"
+        return ValueError(f"{self.name}, {place}, column {self.header[column]!r}: {problem}")
 
 
-@contextmanager
-def open_sheet(source: Any, named: list[str], coded: list[str]) -> Iterator[Sheet]:
-    """Open a table that has the `named` columns, of which the `coded` hold 0, 1 and the like."""
+def read_sheet(source: object, named: list[str], coded: list[str], encoding: str) -> Sheet:
+    """Read a table that has the `named` columns, of which the `coded` hold 0, 1 and the like."""
     try:
         import pandas
     except ImportError as error:
-        raise ImportError("read_table needs pandas: pip install 'mlcls[tables]'") from error
+        raise ImportError("reading a table needs pandas: pip install 'mlcls[tables]'") from error
 
     if isinstance(source, pandas.DataFrame):
-        yield _sheet_of_frame(source)
-        return
+        return _from_frame("the DataFrame", source)
     if not isinstance(source, str | PathLike):
         raise TypeError(f"expected a path or a pandas DataFrame, got {type(source).__name__}")
+    path = Path(source).expanduser()
+    if path.suffix.lower() == ".parquet":
+        return _from_frame(str(path), pandas.read_parquet(path))
+    if path.suffix.lower() == ".xlsx":
+        pages = pandas.read_excel(path, None, header=None, dtype=object, na_filter=False)
+        return _from_workbook(path, pages, named)
+    limit = csv.field_size_limit(1 << 20)
     try:
-        header = find_header(source, named, allow_spaces=bool(coded))
-        # With a spare column, a row that is too long cannot lose its end unseen.
-        names = header.names + [""] * (header.widest_row + 1 - len(header.names))
-        folded = {name.casefold() for name in coded}
-        dtypes = ["category" if name.casefold() in folded else object for name in names]
-        with open_text(source, errors="strict") as (text, _):
-            for _ in range(header.last_line):
-                text.readline()
-            chunks = pandas.read_csv(
-                text,
-                sep=r"\s+" if header.delimiter == " " else header.delimiter,
-                names=range(len(names)),
-                dtype=dict(enumerate(dtypes)),
-                index_col=False,
-                na_filter=False,
-                skipinitialspace=True,
-                skip_blank_lines=False,
-                low_memory=False,
-                chunksize=_rows_at_once(len(names)),
-            )
-            yield Sheet(str(source), header.names, _numbered(chunks, source, header))
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{source}: {not_utf8(error.object[error.start])}") from error
-    except GZIP_ERRORS as error:
-        raise ValueError(f"{source}: {broken_gzip(error)}") from error
-    except pandas.errors.ParserError as error:
-        if line := re.search(r"fields in line (\d+)", str(error)):
-            raise _long_row(source, int(line[1]) + header.last_line, header) from error
-        row = re.search(r"starting at row (\d+)", str(error))
-        place = f"{source}, row {int(row[1]) + header.last_line + 1}" if row else source
-        raise ValueError(
-            f"{place}: expected whole rows ({str(error).strip()}); close each quote that a cell "
-            "opens, or fetch the file again if it is cut short"
-        ) from error
+        return _from_text(path, named, coded, encoding)
+    except (pandas.errors.ParserError, csv.Error, UnicodeError) as error:
+        raise ValueError(f"{path}: {error}; close each quote, and check encoding=") from error
+    finally:
+        csv.field_size_limit(limit)
 
 
-def _rows_at_once(width: int) -> int:
-    return min(max(4_000_000 // width, 2_000), 50_000)
-
-
-def _numbered(
-    chunks: Iterator["DataFrame"], path: str | PathLike[str], header: Header
-) -> Iterator["DataFrame"]:
-    """Number the rows as a spreadsheet does, and refuse cells that stand under no name."""
-    # A delimiter at the end of the header makes no column.
-    width = max(position for position, name in enumerate(header.names) if name) + 1
-    for chunk in chunks:
-        chunk.index += header.last_line + 1
-        spare = chunk.iloc[:, width:].to_numpy()
-        for row, column in np.argwhere(spare != ""):
-            if spare[row, column].strip():
-                raise _long_row(path, chunk.index[row], header)
-        yield chunk
-
-
-def _long_row(path: str | PathLike[str], row: int, header: Header) -> ValueError:
-    return ValueError(
-        f"{path}, row {row}: expected a cell for each name in the header, got more; put a cell "
-        f"that holds {header.delimiter!r} in double quotes, or give each column a name"
-    )
-
-
-def _sheet_of_frame(frame: "DataFrame") -> Sheet:
-    header = [name_of(column) for column in frame.columns]
+def _from_frame(name: str, frame: "DataFrame") -> Sheet:
     # An index that holds more than row numbers comes first, as it does in a saved file.
-    levels = [
-        level
-        for level, name in enumerate(frame.index.names)
-        if (name or frame.index.get_level_values(level).dtype.kind not in "iu")
-        and text_of(name) not in header
-    ]
+    levels = [frame.index.get_level_values(level) for level in range(frame.index.nlevels)]
+    levels = [x for x in levels if (x.name or x.dtype.kind not in "iu") and x.name not in frame]
+    header = _names([*(level.name for level in levels), *frame.columns])
+    cells = frame.set_axis(range(len(levels), len(header)), axis=1)
+    for position, level in enumerate(levels):
+        cells.insert(position, position, level)
+    return Sheet(name, header, cells)
 
-    def chunks() -> Iterator["DataFrame"]:
-        step = _rows_at_once(len(header) + 1)
-        for start in range(0, len(frame), step):
-            chunk = frame.iloc[start : start + step]
-            chunk = chunk.set_axis(range(len(levels), len(levels) + len(header)), axis=1)
-            for position, level in enumerate(levels):
-                chunk.insert(position, position, chunk.index.get_level_values(level))
-            yield chunk
 
-    index_names = [name_of(frame.index.names[level]) for level in levels]
-    return Sheet("the DataFrame", index_names + header, chunks())
+def _from_workbook(path: Path, pages: dict[str, "DataFrame"], named: list[str]) -> Sheet:
+    sheets = []
+    for title, cells in pages.items():
+        # An empty cell is "" here, so only a failed formula is missing.
+        cells = cells.mask(cells.isna(), "#N/A").set_axis(cells.index + 1)
+        top = [_names(row) for row in cells.head(MAX_HEADER_ROW).to_numpy()] or [[]]
+        header = max(top, key=lambda names: _fit(names, named))
+        sheets.append(Sheet(f"{path}, sheet {title!r}", header, cells[top.index(header) + 1 :]))
+    best, *others = sorted(sheets, key=lambda sheet: _fit(sheet.header, named), reverse=True)
+    _require(best.name, best.header, named)
+    if others and _fit(others[0].header, named)[0] == len(named):
+        raise ValueError(
+            f"{best.name}: expected one sheet with these columns, got several; choose one with "
+            "pandas.read_excel(path, sheet_name, dtype=str, keep_default_na=False)"
+        )
+    width = len(_trimmed(best.header))
+    for row in np.flatnonzero((best.cells.iloc[:, width:] != "").any(axis=1)):
+        raise best.error(row, width, "expected no cell under no name; give each column a name")
+    return best
+
+
+def _from_text(path: Path, named: list[str], coded: list[str], encoding: str) -> Sheet:
+    import pandas
+
+    top = list(islice(_lines(path, encoding), MAX_HEADER_ROW + 1))
+    # The delimiter is the one that sets the named columns apart, so nothing is guessed. A space
+    # can be one only where a shifted cell would be refused, so not between tags.
+    readings = []
+    for row, mark in product(range(min(len(top), MAX_HEADER_ROW)), ",\t;|" + " " * bool(coded)):
+        record = _record(top[row].strip() if mark == " " else top[row], top[row + 1 :], mark)
+        readings.append((_names(record), mark, row + 1 + "".join(record).count("\n")))
+    header, delimiter, above = max(
+        readings, key=lambda r: (*_fit(r[0], named), r[1] != " "), default=([], ",", 0)
+    )
+    _require(path, header, named)
+    header = _trimmed(header)
+    lines: Iterator[str] = islice(_lines(path, encoding), above, None)
+    if delimiter == " ":
+        lines = (" ".join(line.split()) for line in lines)
+        if len("".join(top[above : above + 1]).split()) == len(header) + 1:
+            header.insert(0, "")  # CelebA has no name for its ids.
+    is_kept = np.fromiter(_checked_rows(path, lines, delimiter, len(header), above + 1), bool)
+    if not is_kept.any():
+        return Sheet(str(path), header, pandas.DataFrame(columns=range(len(header))))
+
+    few = set(map(_folded, coded))
+    with open_text(path, encoding) as (text, _):
+        for _ in range(above):
+            text.readline()
+        cells = pandas.read_csv(
+            text,
+            sep=r"\s+" if delimiter == " " else delimiter,
+            header=None,
+            usecols=range(len(header)),
+            dtype={i: "category" if _folded(n) in few else object for i, n in enumerate(header)},
+            skiprows=set(np.flatnonzero(~is_kept).tolist()),
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            na_filter=False,
+        )
+    return Sheet(str(path), header, cells.set_axis(np.flatnonzero(is_kept) + above + 1))
+
+
+def _lines(path: Path, encoding: str) -> Iterator[str]:
+    for number, line in numbered_lines(path, encoding=encoding):
+        if "\0" in line or (not line.isascii() and encoding_problem(line)):
+            problem = encoding_problem(line, encoding.upper()) or "expected text, got a zero byte"
+            raise line_error(path, number, f"{problem}. Or {_ENCODINGS}")
+        yield line.lstrip("\ufeff")
+
+
+def _record(line: str, later: Iterable[str], delimiter: str) -> list[str]:
+    """The cells of the row that starts on this line."""
+    return next(csv.reader(chain([line], later), delimiter=delimiter, skipinitialspace=True))
+
+
+def _checked_rows(
+    path: Path, lines: Iterator[str], delimiter: str, width: int, first: int
+) -> Iterator[bool]:
+    """Whether each row holds cells. Pandas would pad a short row, and follow a stray quote."""
+    for row, line in enumerate(lines, first):
+        if line.count(delimiter) == width - 1 and '"' not in line:
+            yield True
+            continue
+        cells = _record(line, lines, delimiter)
+        spanned = [part for part in delimiter.join(cells).split("\n") if part.strip()]
+        if len(spanned) > 1 and all(part.count(delimiter) >= width - 1 for part in spanned):
+            raise ValueError(
+                f"{path}, row {row}: expected a row on one line, got a quote that takes in the "
+                f"next {len(spanned) - 1}; close each quote or, if these lines are one cell, read "
+                "the file with pandas and pass the DataFrame"
+            )
+        has_text = any(map(str.strip, cells))
+        if has_text and (len(cells) < width or any(map(str.strip, cells[width:]))):
+            short = f"the row is cut short: complete it, with {delimiter!r} before empty cells too"
+            long = f"give each column a name, or put a cell with {delimiter!r} in double quotes"
+            raise ValueError(
+                f"{path}, row {row}: expected the header's {width} cells, got {len(cells)} in "
+                f"{excerpt(line.strip())}; {short if len(cells) < width else long}"
+            )
+        yield has_text
+
+
+def _trimmed(header: list[str]) -> list[str]:
+    """A delimiter at the end of the header makes no column."""
+    return header[: max(position for position, name in enumerate(header) if name) + 1]
+
+
+def _names(cells: Iterable[object]) -> list[str]:
+    return [name_of(unescaped(name_of(cell))) for cell in cells]
+
+
+def _folded(name: str) -> str:
+    return name.lstrip("'").casefold()
+
+
+def _fit(names: list[str], named: list[str]) -> tuple[int, bool]:
+    """How much a row looks like the header. A title has a single cell."""
+    found = set(map(_folded, names))
+    return sum(_folded(name) in found for name in named), len(found - {""}) > 1
+
+
+def _require(source: object, header: list[str], named: list[str]) -> None:
+    found = set(map(_folded, header))
+    if missing := [name for name in named if _folded(name) not in found]:
+        got = excerpt(", ".join(header)) if any(header) else "an empty file or blank rows"
+        nearest = f"; the nearest is {nearest_name(missing[0], header)!r}" if any(header) else ""
+        raise ValueError(
+            f"{source}: expected a column {missing[0]!r}, got {got}{nearest}. The header must be "
+            f"in the first {MAX_HEADER_ROW} lines, with commas, tabs, semicolons or bars"
+        )

@@ -1,7 +1,6 @@
 """The targets of a whole data set, checked and read a slice at a time."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,22 +11,6 @@ from mlcls._targets import check_ignore_index, invalid_target_message
 
 # A mask or a wider copy of all the targets at once could outgrow the memory.
 _CELLS_AT_ONCE = 1 << 22
-
-
-class Positives(NamedTuple):
-    """The targets above 0, row by row."""
-
-    images: np.ndarray
-    classes: np.ndarray
-    values: np.ndarray
-
-
-class Slice(NamedTuple):
-    """Some rows of targets, whose images are numbered from `start`."""
-
-    start: int
-    positives: Positives
-    known: np.ndarray
 
 
 def checked_targets(targets: Tensor | np.ndarray, ignore_index: int | None) -> Tensor:
@@ -42,30 +25,14 @@ def checked_targets(targets: Tensor | np.ndarray, ignore_index: int | None) -> T
     return targets
 
 
-def slices(targets: Tensor, ignore_index: int | None) -> Iterator[Slice]:
-    """Check the values, and yield the rows in slices."""
-    step = max(1, _CELLS_AT_ONCE // targets.shape[1])
-    for start in range(0, len(targets), step):
-        rows = targets[start : start + step].cpu()
+def slices(targets: Tensor, ignore_index: int | None) -> Iterator[tuple[np.ndarray, ...]]:
+    """For each slice: the row, the class and the value of each positive, and the known cells."""
+    for rows in targets.split(max(1, _CELLS_AT_ONCE // targets.shape[1])):
         # NumPy scans several times as fast as torch, but has no bfloat16.
-        cells = (rows.float() if rows.dtype == torch.bfloat16 else rows).numpy()
+        cells = (rows.float() if rows.dtype == torch.bfloat16 else rows).cpu().numpy()
         known = np.full(cells.shape, True) if ignore_index is None else cells != ignore_index
         images, classes = np.divmod(np.flatnonzero((cells != 0) & known), cells.shape[1])
         values = cells[images, classes].astype(np.float64)
         if len(invalid := values[~((values > 0) & (values <= 1))]):
             raise ValueError(invalid_target_message(invalid[0]))
-        yield Slice(start, Positives(images, classes, values), known)
-
-
-def positives_of(targets: Tensor, ignore_index: int | None) -> Positives:
-    """The positives of all rows."""
-    found = [
-        (start + images, classes, values)
-        for start, (images, classes, values), _ in slices(targets, ignore_index)
-    ]
-    return Positives(*map(np.concatenate, zip(*found, strict=True)))
-
-
-def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The numbers of each `range(start, start + length)`, one range after another."""
-    return np.arange(lengths.sum()) + (starts - (lengths.cumsum() - lengths)).repeat(lengths)
+        yield images, classes, values, known

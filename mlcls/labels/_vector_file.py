@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from itertools import takewhile
 from os import PathLike
 
@@ -30,43 +29,40 @@ def read_vectors(
     """
     promised = width = count = first = 0
     is_decodable = True
-    with closing(numbered_lines(path, progress=progress)) as lines:
-        for number, line in lines:
-            if not first:
-                first = number
-                header = _HEADER.fullmatch(line)
-                promised, width = map(int, header.groups()) if header else (0, _width_of(line))
-                if not width:
-                    raise line_error(path, number, encoding_problem(line) or _not_a_vector(line))
-                gaps = b" " * (width - 1)
-                if header:
-                    continue
-            count += 1
-
-            if is_decodable and (problem := encoding_problem(line)):
-                is_decodable = False
-                on_undecodable(f"line {number}: {problem}")
-
-            # Converting numbers takes most of the time, so skip sound lines that nobody wants.
-            token, _, values = line.partition(" ")
-            is_plain = values.encode(errors="replace").translate(None, _NUMBER_CHARACTERS) == gaps
-            if values and is_plain and "  " not in values and not is_wanted(token):
+    for number, line in numbered_lines(path, progress=progress):
+        # Only ASCII space goes: other kinds are tokens in real vocabularies.
+        if not (line := line.strip(" \t\n")):
+            continue
+        if not first:
+            first, header = number, _HEADER.fullmatch(line)
+            promised, width = map(int, header.groups()) if header else (0, _width_of(line))
+            if not width:
+                raise line_error(path, number, encoding_problem(line) or _not_a_vector(line))
+            gaps = b" " * (width - 1)
+            if header:
                 continue
-            try:
-                token, vector = _parse(line, width, first)
-            except ValueError as error:
-                raise line_error(path, number, encoding_problem(line) or str(error)) from None
-            if is_wanted(token):
-                yield token, vector
+        count += 1
+        if is_decodable and (problem := encoding_problem(line)):
+            is_decodable = False
+            on_undecodable(f"line {number}: {problem}")
+
+        # Converting numbers takes most of the time, so skip sound lines that nobody wants.
+        token, _, values = line.partition(" ")
+        is_plain = values.encode(errors="replace").translate(None, _NUMBER_CHARACTERS) == gaps
+        if values and is_plain and "  " not in values and not is_wanted(token):
+            continue
+        try:
+            token, vector = _parse(line, width, first)
+        except ValueError as error:
+            raise line_error(path, number, encoding_problem(line) or str(error)) from None
+        if is_wanted(token):
+            yield token, vector
     if not first:
         raise line_error(path, 1, "expected word vectors, got an empty file; download it again")
     if count < promised:
-        raise line_error(
-            path,
-            number,
-            f"expected the {promised:,} vectors that the header promises, got {count:,}; download "
-            "the file again or, if you shortened it, delete its header line",
-        )
+        problem = f"expected the {promised:,} vectors that the header promises, got {count:,}"
+        fix = "download the file again or, if you shortened it, delete its header line"
+        raise line_error(path, number, f"{problem}; {fix}")
 
 
 def _width_of(line: str) -> int:
@@ -83,18 +79,12 @@ def _parse(line: str, width: int, first: int) -> tuple[str, list[float]]:
             f"{len(fields) - 1} fields after the first in {excerpt(line)}; repair or delete the "
             "faulty line, or download the file again"
         )
-    try:
-        vector = list(map(float, values))
-    except ValueError:
-        fault = next(value for value in values if not _is_number(value))
-    else:
-        if np.abs(vector).max() <= _LARGEST:
-            return " ".join(words), vector
-        fault = next(value for value in values if not abs(float(value)) <= _LARGEST)
-    raise ValueError(
-        f"expected a token and {width} finite numbers, got {excerpt(fault)} among them; "
-        "repair or delete the line, or download the file again"
-    )
+    if faults := [v for v in values if not (_is_number(v) and abs(float(v)) <= _LARGEST)]:
+        raise ValueError(
+            f"expected a token and {width} finite numbers, got {excerpt(faults[0])} among them; "
+            "repair or delete the line, or download the file again"
+        )
+    return " ".join(words), list(map(float, values))
 
 
 def _holds_values(words: list[str], values: list[str]) -> bool:

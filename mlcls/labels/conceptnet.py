@@ -4,7 +4,6 @@ import json
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
 from os import PathLike
 from unicodedata import normalize
 
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from mlcls._checks import also_spelled, checked_class_names
+from mlcls._checks import checked_class_names
 from mlcls.labels._lines import encoding_problem, excerpt, line_error, numbered_lines
 from mlcls.labels._names import bare_term, concept_prefix, phrases_for, term_of, terms_for
 
@@ -21,7 +20,6 @@ from mlcls.labels._names import bare_term, concept_prefix, phrases_for, term_of,
 _Matches = Iterator[tuple[int | None, int | None]]
 
 
-@also_spelled(names="class_names")
 def conceptnet_graph(
     path: str | PathLike[str] | Iterable[Sequence[str]],
     class_names: Iterable[str],
@@ -57,7 +55,8 @@ def conceptnet_graph(
         A float32 graph of shape (K, K).
 
     Raises:
-        ValueError: For a malformed, truncated or over-long line, with its file and number.
+        ValueError: For a malformed, truncated or over-long line, with its file and number; or if
+            a file holds none of the labels.
 
     Warns:
         UserWarning: With the labels that no assertion holds. They get no edges.
@@ -95,19 +94,19 @@ def conceptnet_graph(
         for choice in choices
     ]
     if unseen := [name for name, position in zip(names, order, strict=True) if not held[position]]:
-        warnings.warn(
+        problem = (
             f"no assertion holds {len(unseen)} of the {len(names)} labels, so they get no edges: "
             f"{unseen}; give them other spellings with aliases={{name: phrase}}, or check "
-            f"language={language!r}",
-            stacklevel=3,
+            f"language={language!r}"
         )
-    labels_of: dict[int, list[int]] = {}
-    for label, position in enumerate(order):
-        labels_of.setdefault(position, []).append(label)
-    counts = np.zeros((len(names), len(names)))
-    for (first, second), count in together.items():
-        counts[np.ix_(labels_of.get(first, []), labels_of.get(second, []))] = count
-    return torch.from_numpy((counts + counts.T) / np.maximum(held, 1)[order, None]).float()
+        if unseen == names and isinstance(path, str | PathLike):
+            raise ValueError(f"{path}: {problem}")
+        warnings.warn(problem, stacklevel=2)
+    counts = np.zeros((len(terms), len(terms)))
+    for pair, count in together.items():
+        counts[pair] = count
+    graph = (counts + counts.T) / np.maximum(held, 1)[:, None]
+    return torch.from_numpy(graph[np.ix_(order, order)]).float()
 
 
 def _matches_in_file(
@@ -116,28 +115,27 @@ def _matches_in_file(
     def position_of(uri: str) -> int | None:
         return positions.get(normalize("NFC", uri.strip().removeprefix(prefix).partition("/")[0]))
 
-    number = 0
-    with closing(numbered_lines(path, progress=progress)) as lines:
-        for number, line in lines:
-            if problem := encoding_problem(line):
-                raise line_error(path, number, problem)
-            try:
-                _, _, start, end, details = line.split("\t")
-            except ValueError:
-                raise line_error(path, number, _wrong_columns(line)) from None
-            # Table writers, such as that of pandas, put the JSON in quotes.
-            is_closed = line[-1] == "}" or line[-2:] == '}"'
-            if not (line[:3] == "/a/" and start and end and is_closed):
-                raise line_error(path, number, _not_an_assertion(line))
-            head = position_of(start) if prefix in start else None
-            tail = position_of(end) if prefix in end else None
-            if head is not None or tail is not None:
-                yield head, tail
-    if not number:
+    last = None
+    for number, line in numbered_lines(path, progress=progress):
+        if not (line := line.strip(" \t\n")):
+            continue
+        cells = line.split("\t")
+        # Table writers, such as that of pandas, put the JSON in quotes.
+        is_whole = len(cells) == 5 and line[:3] == "/a/" and line.endswith(("}", '}"'))
+        if (problem := encoding_problem(line)) or not (is_whole and cells[2] and cells[3]):
+            raise line_error(path, number, problem or _not_an_assertion(line))
+        head = position_of(cells[2]) if prefix in cells[2] else None
+        tail = position_of(cells[3]) if prefix in cells[3] else None
+        if head is not None or tail is not None:
+            yield head, tail
+        last = number, line
+    if last is None:
         raise line_error(path, 1, "expected assertions, got an empty file; download it again")
     # Parsing all the JSON would be slow, and only the last line can be cut by a broken download.
-    if not _is_whole_json(details):
-        raise line_error(path, number, _not_an_assertion(line))
+    try:
+        json.loads(cells[4][1:-1].replace('""', '"') if cells[4][0] == '"' else cells[4])
+    except ValueError:
+        raise line_error(path, last[0], _not_an_assertion(last[1])) from None
 
 
 def _matches_in_pairs(
@@ -165,26 +163,11 @@ def _matches_in_pairs(
                 )
 
 
-def _is_whole_json(cell: str) -> bool:
-    try:
-        json.loads(cell[1:-1].replace('""', '"') if cell.startswith('"') else cell)
-    except ValueError:
-        return False
-    return True
-
-
-def _wrong_columns(line: str) -> str:
+def _not_an_assertion(line: str) -> str:
     columns = len(line.split("\t"))
     return (
-        f"expected 5 tab-separated columns (URI, relation, start, end, JSON), got {columns} in "
-        f"{excerpt(line)}; delete the line if it is a title, download the file again if it is cut "
-        "short or was saved with another separator, or pass another format as (head, tail) pairs"
-    )
-
-
-def _not_an_assertion(line: str) -> str:
-    return (
-        "expected an assertion with a URI '/a/…', two terms and a whole JSON object, got "
-        f"{excerpt(line)}; delete the line if it is a header, or download the file again if it is "
-        "cut short or its columns were quoted or moved"
+        "expected 5 tab-separated columns (a URI '/a/…', a relation, two terms and a whole JSON "
+        f"object), got {columns} in {excerpt(line)}; delete the line if it is a title or a header, "
+        "download the file again if it is cut short or was saved with another separator, or pass "
+        "another format as (head, tail) pairs"
     )

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlcls.labels._slices import Positives, checked_targets, ranges, slices
+from mlcls.labels._slices import checked_targets, slices
 
 # With a larger share of positives, a dense product is faster than a sparse one.
 _SPARSE_BELOW = 1 / 16
@@ -47,36 +47,25 @@ def cooccurrence_graph(targets: Tensor | np.ndarray, *, ignore_index: int | None
     together = torch.zeros(num_classes, num_classes, dtype=dtype, device="cpu")
     chances = torch.zeros_like(together)
     in_complete_rows = np.zeros(num_classes)
-    for _, positives, known in slices(targets, ignore_index):
-        present = _by_class(positives, known.shape, dtype)
-        lengths = np.bincount(positives.images)
+    for images, classes, values, known in slices(targets, ignore_index):
+        places = torch.from_numpy(np.stack([classes, images]))
+        present = torch.sparse_coo_tensor(
+            places, values, known.shape[::-1], dtype=dtype, device="cpu", check_invariants=False
+        )
+        present = present if len(values) < _SPARSE_BELOW * known.size else present.to_dense()
+        lengths = np.bincount(images)
         if np.square(lengths).sum() < known.size:
-            _add_pairs(together.numpy(), positives, lengths)
+            # Few pairs: each positive meets the one that comes `step` later in the same image.
+            for step in range(1, lengths.max(initial=0)):
+                first = np.flatnonzero(images[:-step] == images[step:])
+                for i, j in [(first, first + step), (first + step, first)]:
+                    np.add.at(together.numpy(), (classes[i], classes[j]), values[i] * values[j])
         else:
             together.addmm_(present, present.to_dense().T.contiguous())
         if known.all():
-            in_complete_rows += np.bincount(positives.classes, positives.values, num_classes)
+            in_complete_rows += np.bincount(classes, values, num_classes)
         else:
             chances.addmm_(present, torch.from_numpy(known).view(torch.uint8).to(dtype))
     chances += torch.from_numpy(in_complete_rows).to(dtype)[:, None]
     graph = together.div_(chances.masked_fill_(chances == 0, 1)).fill_diagonal_(0).T
     return graph.contiguous().to(targets.device)
-
-
-def _by_class(positives: Positives, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """The positives as a (K, N) matrix, which is sparse if they are few."""
-    images, classes, values = map(torch.from_numpy, positives)
-    places = torch.stack([classes, images])
-    matrix = torch.sparse_coo_tensor(
-        places, values, shape[::-1], dtype=dtype, device="cpu", check_invariants=False
-    )
-    return matrix if len(values) < _SPARSE_BELOW * matrix.numel() else matrix.to_dense()
-
-
-def _add_pairs(together: np.ndarray, positives: Positives, lengths: np.ndarray) -> None:
-    """Count each pair of positives that share an image, of which there are `lengths` in each."""
-    images, classes, values = positives
-    first = np.arange(len(images)).repeat(lengths[images])
-    second = ranges((lengths.cumsum() - lengths)[images], lengths[images])
-    products = (values[first] * values[second]).astype(together.dtype)
-    np.add.at(together.ravel(), classes[first] * len(together) + classes[second], products)

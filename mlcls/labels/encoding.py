@@ -1,6 +1,5 @@
 """Targets from the forms in which data sets store their labels."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from numbers import Integral
 
@@ -8,13 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlcls._checks import also_spelled, checked_class_names
+from mlcls._checks import checked_class_names
 from mlcls._precision import at_least_float32
 from mlcls._targets import check_ignore_index
 from mlcls.labels._names import nearest_name
 
 
-@also_spelled(names="class_names")
 def multi_hot(label_lists: Iterable[Iterable[str | int]], class_names: Iterable[str]) -> Tensor:
     """Turn each image's list of labels into a row of zeros and ones.
 
@@ -26,8 +24,8 @@ def multi_hot(label_lists: Iterable[Iterable[str | int]], class_names: Iterable[
     Returns:
         Float32 targets of shape (N, K).
 
-    Warns:
-        UserWarning: If the indices look like rows of 0 and 1, or like names that are numbers.
+    Raises:
+        ValueError: If the indices could as well be rows of 0 and 1, or names that are numbers.
 
     Examples:
         >>> from mlcls.labels import multi_hot
@@ -38,43 +36,25 @@ def multi_hot(label_lists: Iterable[Iterable[str | int]], class_names: Iterable[
     """
     class_names = checked_class_names(class_names, to_look_up=True)
     columns = {name: column for column, name in enumerate(class_names)}
-    rows: list[list[int]] = []
-    indices: set[int] = set()
-    for row, given in enumerate(label_lists):
-        labels = _listed(given, row)
-        rows.append([_column_of(label, row, columns) for label in labels])
-        indices.update(int(label) for label in labels if not isinstance(label, str))
-    if (index := _misplaced_number(indices, class_names)) is not None:
-        warnings.warn(
-            f"the class names are numbers in another order, so the index {index} marks the class "
-            f"{class_names[index]!r}; if the labels are names, convert them with str",
-            stacklevel=3,
+    lists = [_listed(labels, row) for row, labels in enumerate(label_lists)]
+    rows = [[_column_of(label, row, columns) for label in lists[row]] for row in range(len(lists))]
+    indices = {int(label) for labels in lists for label in labels if not isinstance(label, str)}
+    numbers = [int(name) if name.strip().isdecimal() else None for name in class_names]
+    if indices <= set(numbers) and (odd := [i for i in sorted(indices) if numbers[i] != i]):
+        raise ValueError(
+            f"expected labels that are clearly indices or names, got {odd[0]}, which as an index "
+            f"marks the class {class_names[odd[0]]!r}; pass names: str(label) or class_names[label]"
         )
-    if _look_multi_hot(rows, len(columns)):
-        warnings.warn(
-            "every row holds a 0 or 1 for each class, and these were read as indices; rows that "
-            "are multi-hot already need only torch.as_tensor",
-            stacklevel=3,
+    are_full = all(len(row) == len(columns) and max(row) <= 1 for row in rows)
+    if indices and are_full and any(row != [0, 1][: len(row)] for row in rows):
+        raise ValueError(
+            "expected each image's labels, got a 0 or 1 for each class; such rows are multi-hot "
+            "already and need only torch.as_tensor. If they are indices, pass names instead"
         )
     targets = np.zeros((len(rows), len(columns)), dtype=np.float32)
     for target, present in zip(targets, rows, strict=True):
         target[present] = 1
     return torch.from_numpy(targets)
-
-
-def _look_multi_hot(rows: list[list[int]], num_classes: int) -> bool:
-    """As indices, such rows would repeat the first two classes and never name another."""
-    return all(len(row) == num_classes and max(row) <= 1 for row in rows) and any(
-        len(set(row)) < len(row) for row in rows
-    )
-
-
-def _misplaced_number(indices: set[int], class_names: list[str]) -> int | None:
-    """If all the indices could as well be names, the first that would then mark another class."""
-    numbers = [int(name) if name.strip().isdecimal() else None for name in class_names]
-    if not indices <= set(numbers):
-        return None
-    return min((index for index in indices if numbers[index] != index), default=None)
 
 
 def _listed(labels: Iterable[str | int], row: int) -> list[str | int]:
@@ -92,12 +72,9 @@ def _column_of(label: object, row: int, columns: dict[str, int]) -> int:
     if isinstance(label, str):
         if label in columns:
             return columns[label]
-        if not label.strip():
-            fix = "drop empty tags after splitting"
-        elif label.strip().isdecimal():
-            fix = f"the nearest is {nearest_name(label, columns)!r}, and an index must be an int"
-        else:
-            fix = f"the nearest is {nearest_name(label, columns)!r}"
+        fix = f"the nearest is {nearest_name(label, columns)!r}"
+        fix += ", and an index must be an int" * label.strip().isdecimal()
+        fix = fix if label.strip() else "drop empty tags after splitting"
         raise ValueError(f"expected a known name in row {row}, got {str(label)!r}; {fix}")
     if isinstance(label, Tensor):
         label = label.tolist()

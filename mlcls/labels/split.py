@@ -1,7 +1,7 @@
 """Parts of a data set that each hold their share of every class."""
 
 import warnings
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from heapq import heapify, heapreplace
 from math import isclose
 from numbers import Real
@@ -10,9 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlcls.labels._exchanges import Exchanges
-from mlcls.labels._groups import Groups, group_numbers
-from mlcls.labels._slices import checked_targets, positives_of
+from mlcls.labels._cells import is_missing
+from mlcls.labels._slices import checked_targets, slices
+
+# What a wrong size and an absent class cost, where the χ² of the classes' counts costs 1.
+_MISFIT, _ABSENT = 1e10, 1e5
+# Tries after the last mended fault: to even out the classes, or to mend a fault that is left.
+_POLISH, _PATIENCE = 60, 600
+_CANDIDATES = 16
 
 
 def stratified_split(
@@ -56,42 +61,63 @@ def stratified_split(
     targets = checked_targets(targets, ignore_index)
     shares = _checked_shares(fractions)
     rng = np.random.default_rng(seed)
-    group_of = group_numbers(groups, len(targets), rng)
-    units = Groups(group_of, positives_of(targets, ignore_index), targets.shape[1])
-    if len(units.sizes) < len(shares):
+    group_of = _group_numbers(groups, len(targets), rng)
+    sizes = np.bincount(group_of)
+    if len(sizes) < len(shares):
         kind = "images" if groups is None else "groups"
-        raise ValueError(
-            f"expected at least {len(shares)} {kind}, one for each part, got {len(units.sizes)}"
-        )
+        raise ValueError(f"expected at least {len(shares)} {kind}, one per part, got {len(sizes)}")
 
-    search = Exchanges(_stratify(units, shares, rng), units, shares, rng)
-    part_of, asked = search.best()[group_of], search.asked
-    sizes = np.bincount(part_of, minlength=len(shares))
-    if (np.abs(sizes - asked) > np.maximum(search.slack, 1)).any():
+    counts, holders = _count(targets, group_of, ignore_index)
+    exact = shares * len(targets)
+    asked = np.floor(exact).clip(min=1)
+    while surplus := asked.sum() - len(targets):
+        asked[asked.argmax() if surplus > 0 else (exact - asked).argmax()] -= np.sign(surplus)
+    slack = np.floor(0.01 * exact - abs(asked - exact)).clip(min=0) * (sizes.max() > 1)
+    wanted = np.column_stack([np.outer(shares, counts[:, :-1].sum(0)), asked])
+    part_of, held = _stratify(counts, holders, shares, rng)
+    part_of = _exchange(part_of, held, counts, holders, wanted, slack, rng)[group_of]
+    if (abs((got := np.bincount(part_of, minlength=len(shares))) - asked) > slack.clip(1)).any():
         warnings.warn(
-            f"the parts have {sizes.tolist()} images in place of {asked.tolist()}, since groups of "
-            f"up to {units.sizes.max()} images are never divided",
+            f"the parts have {got.tolist()} images in place of {asked.astype(int).tolist()}, since "
+            f"groups of up to {sizes.max()} images are never divided",
             stacklevel=2,
         )
     return [torch.from_numpy(np.flatnonzero(part_of == part)) for part in range(len(shares))]
 
 
-def _stratify(groups: Groups, shares: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The part of each group, by iterative stratification."""
-    part_of = np.full(len(groups.sizes), -1)
-    held = np.zeros((len(shares), len(groups.totals)))
-    while (left := groups.totals - held.sum(0)).any():
-        rarest = np.where(left > 0, left, np.inf).argmin()
-        members, counts = groups.holding(rarest)
-        is_free = part_of[members] < 0
-        members, counts = members[is_free], counts[is_free]
-        part_of[members] = _deal(counts, held[:, rarest], shares, rng)
-        groups.add_to(held, members, part_of[members])
+def _count(
+    targets: Tensor, group_of: np.ndarray, ignore_index: int | None
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Each group's positives by class, and the groups that hold each class, the largest first.
 
-    unlabelled = np.flatnonzero(part_of < 0)
-    sizes = np.bincount(part_of + 1, groups.sizes, minlength=len(shares) + 1)[1:]
-    part_of[unlabelled] = _deal(groups.sizes[unlabelled], sizes, shares, rng)
-    return part_of
+    The groups' sizes come last, as a class that every image has.
+    """
+    sizes, start = np.bincount(group_of), 0
+    cells = [targets.shape[1] * len(sizes) + group_of]
+    for images, classes, values, known in slices(targets, ignore_index):
+        cells.append((classes * len(sizes) + group_of[start + images])[values >= 0.5])
+        start += len(known)
+    distinct, amounts = np.unique(np.concatenate(cells), return_counts=True)
+    classes, members = np.divmod(distinct, len(sizes))
+    counts = np.zeros((len(sizes), targets.shape[1] + 1), np.min_scalar_type(-sizes.max() - 1))
+    counts[members, classes] = amounts
+    # Dealing groups in order of their number of classes keeps the parts' sizes in step too.
+    order = np.lexsort([-np.bincount(members)[members], -amounts, classes])
+    return counts, np.split(members[order], np.bincount(classes).cumsum()[:-1])
+
+
+def _stratify(
+    counts: np.ndarray, holders: list[np.ndarray], shares: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The part of each group by iterative stratification, and the counts that each part holds."""
+    part_of, totals = np.full(len(counts), -1), counts.sum(0)
+    held = np.zeros((len(shares), len(totals)))
+    while (left := totals - held.sum(0)).any():
+        rarest = np.where(left > 0, left, np.inf).argmin()
+        free = holders[rarest][part_of[holders[rarest]] < 0]
+        part_of[free] = _deal(counts[free, rarest], held[:, rarest], shares, rng)
+        held += [counts[free[part_of[free] == part]].sum(0) for part in range(len(shares))]
+    return part_of, held
 
 
 def _deal(
@@ -113,6 +139,84 @@ def _deal(
         heapreplace(queue, (progress + amount / lacking[part], tie, part))
         parts.append(part)
     return np.array(parts, dtype=np.int64)
+
+
+def _exchange(
+    part_of: np.ndarray,
+    held: np.ndarray,
+    counts: np.ndarray,
+    holders: list[np.ndarray],
+    wanted: np.ndarray,
+    slack: np.ndarray,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Exchange groups between two parts at a time, and return the best split that this meets."""
+    can_be_everywhere = np.array(list(map(len, holders))) >= len(held)
+
+    def costs(part: int | slice, held: np.ndarray, columns: np.ndarray | slice) -> np.ndarray:
+        gaps = held - wanted[part, columns]
+        costs = gaps**2 / wanted[part, columns].clip(min=1)
+        costs += _ABSENT * ((held == 0) & can_be_everywhere[columns])
+        misfit = (abs(gaps[..., -1]) - slack[part]).clip(min=0)
+        costs[..., -1] = _MISFIT * (misfit + wanted[:, -1].sum() * (held[..., -1] == 0))
+        return costs
+
+    def some(part: int, among: np.ndarray) -> np.ndarray:
+        """The part's first, which is its largest, and others at random."""
+        members = among[part_of[among] == part]
+        chosen = rng.choice(len(members), min(len(members), _CANDIDATES), replace=False)
+        return members[np.union1d(chosen, np.arange(len(members[:1])))]
+
+    best, least, tries, every = part_of.copy(), np.inf, 0, slice(None)
+    while len(held) > 1 and (tries := tries + 1) <= (_POLISH if least < _ABSENT else _PATIENCE):
+        if (cost := costs(every, held, every)).sum() < least:
+            tries *= cost.sum() > least - _ABSENT / 2
+            best, least = part_of.copy(), cost.sum()
+        # Work on a class that is badly shared. A fault may be past mending, so others get turns.
+        chances = (np.ptp(held - wanted, axis=0) - 1).clip(min=0) ** 2 / (wanted.sum(0) + 1)
+        chances[-1] = 0
+        chances = (cost >= _ABSENT).any(0) if least >= _ABSENT and tries % 5 else chances
+        taker, giver, column = *rng.permutation(len(held))[:2], -1
+        if chances.any() and rng.random() < 0.8:
+            column = rng.choice(len(chances), p=chances / chances.sum())
+            surplus = held[:, column] - wanted[:, column] + rng.random(len(held)) / 2
+            taker, *_, giver = np.lexsort([surplus, held[:, column].clip(max=2)])
+
+        given, returned = some(giver, holders[column]), some(taker, holders[-1])
+        # A last row of zeros stands for no group.
+        gain, loss = (
+            np.vstack([counts[each], np.zeros_like(counts[0])]) for each in (given, returned)
+        )
+        columns = np.flatnonzero(gain.any(0) | loss.any(0))
+        change = gain[:, None, columns] - loss[:, columns]
+        after = costs(taker, held[taker, columns] + change, columns)
+        after += costs(giver, held[giver, columns] - change, columns)
+        if least >= _ABSENT and tries > _POLISH and tries % 4 == 0:
+            after = rng.random(after.shape)  # In a dead end, a step at random leads out.
+        i, j = divmod(int(after.sum(-1).argmin()), len(loss))
+        part_of[given[i : i + 1]], part_of[returned[j : j + 1]] = taker, giver
+        held[taker, columns] += change[i, j]
+        held[giver, columns] -= change[i, j]
+    return best
+
+
+def _group_numbers(
+    groups: Iterable[Hashable] | None, num_images: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Number each image's group from 0: the largest first, and else at random."""
+    if groups is None:
+        return rng.permutation(num_images)
+    if isinstance(groups, str | Set | Mapping) or not isinstance(groups, Iterable):
+        raise TypeError(f"expected groups to list the group of each image, got {groups!r:.80}")
+    keys = [key.item() if isinstance(key, Tensor) else key for key in groups]  # These hash by id.
+    if len(keys) != num_images:
+        raise ValueError(f"expected {num_images} groups, one for each image, got {len(keys)}")
+    numbers: dict[Hashable, int] = {}
+    for row, key in enumerate(keys):
+        if is_missing(key) or key == "":
+            raise ValueError(f"expected a group, got {key!r} in row {row}; give it one of its own")
+        keys[row] = numbers.setdefault(key, len(numbers))
+    return np.argsort(np.lexsort([rng.random(len(numbers)), -np.bincount(keys)]))[keys]
 
 
 def _checked_shares(fractions: Sequence[float]) -> np.ndarray:

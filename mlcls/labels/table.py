@@ -1,33 +1,54 @@
 """Ids, class names and targets from a table of labels."""
 
-import re
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from os import PathLike
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mlcls._checks import checked_class_names
 from mlcls._targets import check_ignore_index
-from mlcls.labels._cells import Meanings, name_of
-from mlcls.labels._layouts import Reader
-from mlcls.labels._sheet import Sheet, open_sheet
+from mlcls.labels._cells import key_of, name_of, text_of, unescaped
+from mlcls.labels._ids import with_ids
+from mlcls.labels._lines import excerpt
+from mlcls.labels._sheet import Sheet, read_sheet
+from mlcls.labels._tags import Tags
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-# What spreadsheets, databases and chat programs put under a table.
-_FOOTER = r"(grand )?totals?:?|sum:?|\(\d+ rows?\)|[-=`]+|#+ .*"
+MAX_TARGETS = 1 << 32
+_PRESENT, _ABSENT, _UNKNOWN, _INVALID = 1, 0, -1, -2
+# What a tag stands for if it is not the number of a class.
+_NO_CLASS, _REST_UNKNOWN = -1, -2
 
 
-class LabelTable(NamedTuple):
-    """What `read_table` returns. Row i of `targets` belongs to `ids[i]`."""
-
+class _Fields(NamedTuple):
     ids: list[str]
     class_names: list[str]
     targets: Tensor
+
+
+class LabelTable(_Fields):
+    """The `ids`, `class_names` and `targets` of a table. Row i of `targets` belongs to `ids[i]`."""
+
+    _rest: tuple[Sheet, np.ndarray]
+
+    def __getstate__(self) -> None:
+        """A pickle holds the three fields, and nothing of the other columns."""
+
+    def column(self, name: str) -> list[str] | None:
+        """Each id's text in another column, such as its split or patient. None if there is none."""
+        sheet, images = self._rest
+        if name_of(name).casefold() not in (sheet.header[i].casefold() for i in sheet.cells):
+            return None
+        column, texts = sheet.position(name_of(name)), dict[int, str]()
+        for row, text in enumerate(map(text_of, sheet.cells[column].tolist())):
+            if (first := texts.setdefault(images[row], text)) != text:
+                raise sheet.error(row, column, f"expected {first!r} as before, got {text!r}")
+        return [unescaped(text) for text in texts.values()]
 
 
 def read_table(
@@ -38,10 +59,12 @@ def read_table(
     separator: str | None = None,
     columns: Iterable[str] | None = None,
     value: str | None = None,
-    absent: Iterable[Any] = (),
-    unknown: Iterable[Any] = (),
+    present: Iterable[object] = (),
+    absent: Iterable[object] = (),
+    unknown: Iterable[object] = (),
     class_names: Iterable[str] | None = None,
     ignore_index: int = -1,
+    encoding: str = "utf-8",
 ) -> LabelTable:
     """Read a table of labels in one of three layouts. This needs the extra `tables`.
 
@@ -54,84 +77,128 @@ def read_table(
     ```
 
     A tag that is not listed is absent in the first layout, and unknown in the third. Rows with the
-    same id are one image. Columns that are not named are never labels.
+    same id are one image. Columns that are not named are never labels. A table that could be
+    misread, as with a forgotten `separator`, raises a `ValueError` with the cause and the fix.
 
     Args:
-        source: A DataFrame, or a UTF-8 file, plain or `.gz`, with a comma, tab, semicolon or bar
-            between its cells. Titles above the header are skipped.
+        source: A DataFrame, an `.xlsx` or `.parquet` file, or a text file, plain or `.gz`, with a
+            comma, tab, semicolon or bar between its cells. Titles above the header are skipped.
         id: The column of ids, by default the first. Ids stay text.
         tags: The column of tags. A cell holds a tag, several, a list of them, or nothing.
         separator: What stands between the tags of one cell, such as `"|"` or `" "`.
         columns: One column for each class, which is named after it.
         value: The column that says whether the row's tag is present (1) or absent (0).
+        present: Other values that mean present, such as `["YES"]` or `["x"]`.
         absent: Other values that mean absent, such as `[-1]`, or `[""]` for an empty cell. In the
             first layout, tags that name no class, such as `["No Finding"]`.
         unknown: Values that mean unknown. In the first layout, tags that leave all unlisted
             classes of their image unknown.
-        class_names: The classes in the order wanted, such as those of the training table. By
-            default, tags are sorted, numbers by their value, and `columns` keep their order.
+        class_names: The classes in the order wanted, such as those of the training table. They
+            are taken as written, however odd. By default, tags are sorted, numbers by their
+            value, and `columns` keep their order.
         ignore_index: The target of an unknown label.
+        encoding: That of a text file, such as `"cp1252"` or `"utf-16"` from Excel.
 
     Returns:
         The N `ids` in order of appearance, the K `class_names`, and float32 `targets` (N, K).
-
-    Raises:
-        ValueError: With the row and column of a value that is not declared, a tag that is not in
-            `class_names`, or a label that contradicts an earlier one.
-
-    Warns:
-        UserWarning: If tags differ only in case, or look as if another `separator` were meant, or
-            if the ids look like row numbers or end in a total.
 
     Examples:
         >>> import pandas as pd
         >>> from mlcls.labels import read_table
         >>> frame = pd.DataFrame({"image": ["007", "008"], "tags": ["dog|cat", ""]})
-        >>> read_table(frame, tags="tags", separator="|")
-        LabelTable(ids=['007', '008'], class_names=['cat', 'dog'], targets=tensor([[1., 1.],
-                [0., 0.]]))
+        >>> read_table(frame, tags="tags", separator="|").class_names
+        ['cat', 'dog']
     """
     _check_layout(tags, separator, columns, value)
     if ignore_index is None:
         raise TypeError("expected ignore_index to be an integer, got None")
     check_ignore_index(ignore_index)
-    meanings = Meanings(absent, unknown)
-    if class_names is not None:
-        class_names = checked_class_names(class_names, to_look_up=True)
-    if columns is not None:
-        columns = _checked_columns(columns, class_names)
-        class_names = class_names or columns
+    declared = _declared({_PRESENT: present, _ABSENT: absent, _UNKNOWN: unknown})
+    names = [] if class_names is None else checked_class_names(class_names, to_look_up=True)
+    coded = [] if value is None else [name_of(value)]
+    coded = coded if columns is None else _checked_columns(columns, names)
+    if not coded and _PRESENT in declared.values():
+        raise ValueError("expected present only with columns or value; a listed tag is present")
 
-    coded = columns or ([] if value is None else [name_of(value)])
-    labelled = ([] if tags is None else [name_of(tags)]) + coded
-    with open_sheet(source, labelled + ([] if id is None else [name_of(id)]), coded) as sheet:
-        positions = [sheet.position(name) for name in labelled]
-        if len(set(positions)) < len(positions):
-            raise ValueError(f"{sheet.name}: expected different columns, got one named twice")
-        id_position = _id_position(sheet, id, positions)
-        reader = Reader(sheet, id_position, meanings, class_names)
-        if columns is not None:
-            targets = reader.read_columns(positions)
+    labelled = coded if tags is None else [name_of(tags), *coded]
+    sheet = read_sheet(source, labelled + ([] if id is None else [name_of(id)]), coded, encoding)
+    positions = [sheet.position(name) for name in labelled]
+    if len(set(positions)) < len(positions):
+        raise ValueError(f"{sheet.name}: expected different columns, got one named twice")
+    sheet, ids, images = with_ids(sheet, id, positions)
+
+    def enter(images: np.ndarray, classes: np.ndarray, values: np.ndarray) -> None:
+        """Write the known labels, and refuse two that disagree."""
+        images, classes, values = (each[values != _UNKNOWN] for each in (images, classes, values))
+        labels[images, classes] = values
+        for first in np.flatnonzero(labels[images, classes] != values):
+            raise ValueError(
+                f"{sheet.name}: expected the rows of id {ids[images[first]]!r} to agree on "
+                f"{names[classes[first]]!r}, got both present and absent; drop one, or check id="
+            )
+
+    if tags is None:
+        names = names or coded
+        labels = np.full((len(ids), len(names)), _UNKNOWN, np.int8, order="F")
+        for k, column in enumerate(positions):
+            if len(images) == len(ids):
+                labels[:, k] = _values(sheet, column, declared)
+            else:
+                enter(images, np.full(len(images), k), _values(sheet, column, declared))
+    else:
+        special = {"": _NO_CLASS}
+        for key, meaning in {}.items() if coded else declared.items():
+            special[key] = _REST_UNKNOWN if meaning == _UNKNOWN else _NO_CLASS
+        names, rows, classes = Tags(separator, names, special).read(sheet, positions[0])
+        if len(ids) * len(names) > MAX_TARGETS:
+            raise ValueError(
+                f"{sheet.name}: expected at most {MAX_TARGETS:,} targets, got {len(ids):,} ids by "
+                f"{len(names):,} classes; check tags=, or read the table in parts"
+            )
+        labels = np.full((len(ids), len(names)), _UNKNOWN if coded else _ABSENT, np.int8)
+        labels[images[rows[classes == _REST_UNKNOWN]]] = _UNKNOWN
+        rows, classes = rows[classes >= 0], classes[classes >= 0]
+        if coded:
+            tagged = sheet._replace(cells=sheet.cells.iloc[rows])
+            enter(images[rows], classes, _values(tagged, positions[1], declared))
         else:
-            targets = reader.read_tags(*positions, separator=separator)
+            labels[images[rows], classes] = _PRESENT
 
-    if ignore_index != -1:
-        targets[targets < 0] = ignore_index
-    table = LabelTable(
-        list(reader.ids), class_names or reader.class_names, torch.from_numpy(targets)
-    )
-    doubts = list(_case_doubts(table.class_names))
-    if class_names is None:
-        doubts += _separator_doubts(table.class_names, separator)
-    if id is None and len(sheet.header) > len(positions) + 1:
-        doubts += _id_doubts(table.ids, sheet.header[id_position])
-    if re.fullmatch(_FOOTER, table.ids[-1], re.IGNORECASE):
-        doubts.append(
-            f"the last row, {table.ids[-1]!r}, was read as an image; delete it if it is none"
-        )
-    for doubt in doubts:
-        warnings.warn(f"{sheet.name}: {doubt}", stacklevel=2)
+    targets = labels.astype(np.float32, order="C")
+    if ignore_index != _UNKNOWN:
+        targets[labels == _UNKNOWN] = ignore_index
+    table = LabelTable(ids, names, torch.from_numpy(targets))
+    table._rest = sheet._replace(cells=sheet.cells.drop(columns=positions)), images
     return table
+
+
+def _declared(given: dict[int, object]) -> dict[str, int]:
+    """The meaning of each value that the caller declared."""
+    declared: dict[str, int] = {}
+    for meaning, values in given.items():
+        is_list = isinstance(values, Iterable) and not isinstance(values, str)
+        for value in values if is_list else [values]:
+            if declared.setdefault(key_of(value), meaning) != meaning:
+                raise ValueError(f"expected one meaning for {value!r}, got it in both lists")
+    return declared
+
+
+def _values(sheet: Sheet, column: int, declared: dict[str, int]) -> np.ndarray:
+    """Whether each cell says present, absent or unknown. Each distinct value is judged once."""
+    cells = sheet.cells[column]
+    cells = (cells.map(text_of) if cells.dtype == object else cells).astype("category").array
+    texts = [*map(text_of, cells.categories), ""]  # The code of a missing cell is -1.
+    meanings = {"1": _PRESENT, "true": _PRESENT, "0": _ABSENT, "false": _ABSENT} | declared
+    values = np.array([meanings.get(key_of(t), _INVALID) for t in texts], np.int8)[cells.codes]
+    for row in np.flatnonzero(values == _INVALID):
+        text = texts[cells.codes[row]]
+        fix = "present=[...], absent=[...] or unknown=[...]"
+        if spelled := {"": "''", "-1": "-1"}.get(key_of(text)):
+            fix = f"absent=[{spelled}] or unknown=[{spelled}]"
+        got = excerpt(text) if text else "an empty cell"
+        problem = f"expected 1, 0 or a declared value, got {got}; correct it, or declare it in"
+        raise sheet.error(row, column, f"{problem} {fix}")
+    return values
 
 
 def _check_layout(tags: object, separator: object, columns: object, value: object) -> None:
@@ -153,55 +220,14 @@ def _check_layout(tags: object, separator: object, columns: object, value: objec
         raise ValueError(f"expected separator to be text such as '|' or ' ', got {separator!r}")
 
 
-def _checked_columns(columns: Iterable[str], class_names: list[str] | None) -> list[str]:
+def _checked_columns(columns: Iterable[str], class_names: list[str]) -> list[str]:
     """The columns' names, in the order of the classes."""
     try:
         names = checked_class_names(columns, to_show=True)
         names = checked_class_names(map(name_of, names), to_look_up=True)
     except (TypeError, ValueError) as error:
         raise type(error)(f"columns name the classes: {error}") from None
-    if class_names is None:
-        return names
-    ordered = [name_of(name) for name in class_names]
-    if set(ordered) != set(names):
-        raise ValueError(
-            "expected columns and class_names to hold the same names, got "
-            f"{sorted(set(ordered) ^ set(names))} in only one of them"
-        )
+    ordered = [name_of(name) for name in class_names] or names
+    if odd := sorted(set(ordered) ^ set(names)):
+        raise ValueError(f"expected columns and class_names to be alike, got {odd} in only one")
     return ordered
-
-
-def _id_position(sheet: Sheet, id: str | None, labelled: list[int]) -> int:
-    position = 0 if id is None else sheet.position(name_of(id))
-    if position in labelled:
-        raise ValueError(
-            f"{sheet.name}: expected a column of ids, got {sheet.header[position]!r}, which holds "
-            "labels; name the ids with id=, or number a DataFrame's rows with reset_index()"
-        )
-    return position
-
-
-def _case_doubts(class_names: list[str]) -> Iterator[str]:
-    spellings: dict[str, list[str]] = {}
-    for name in class_names:
-        spellings.setdefault(name.casefold(), []).append(name)
-    if alike := [names for names in spellings.values() if len(names) > 1]:
-        yield f"tags that differ only in case were read as different classes: {alike}"
-
-
-def _separator_doubts(class_names: list[str], separator: str | None) -> Iterator[str]:
-    for mark in "|;," + " " * (separator is None):
-        joined = [name for name in class_names if mark in name]
-        pieces = {piece.strip() for name in class_names for piece in name.split(mark)}
-        # Names do hold commas and spaces, but then to split them makes more names, not fewer.
-        if joined and mark != separator and (mark in "|;" or len(pieces) < len(class_names)):
-            yield (
-                f"{joined[0]!r} was read as one tag; if it is several, pass separator={mark!r}, "
-                "and if not, pass class_names"
-            )
-            return
-
-
-def _id_doubts(ids: list[str], column: str) -> Iterator[str]:
-    if re.fullmatch(r"(Unnamed: \d+)?", column) and all(map(str.isdecimal, ids)):
-        yield "the ids come from a first column without a name, like row numbers; pass id="

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlcls._checks import also_spelled, checked_class_names
+from mlcls._checks import checked_class_names
 from mlcls.labels._names import concept_prefix, joined, phrases_for, term_of, terms_for, words_of
 from mlcls.labels._vector_file import read_vectors
 
@@ -16,7 +16,6 @@ from mlcls.labels._vector_file import read_vectors
 _Vocabulary = dict[str, dict[str, list[float]]]
 
 
-@also_spelled(names="class_names")
 def word_vectors(
     path: str | PathLike[str],
     class_names: Iterable[str],

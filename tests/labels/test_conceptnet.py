@@ -123,6 +123,12 @@ def test_warns_of_unseen_labels_but_not_of_isolated_ones(source):
     assert not graph.any()
 
 
+def test_a_file_that_holds_no_label_is_refused(path):
+    path.write_text(GOOD)
+    with pytest.raises(ValueError, match=r"2 of the 2 labels.*language='fr'"):
+        conceptnet_graph(path, ["cat", "dog"], language="fr")
+
+
 def test_a_file_written_by_a_table_library(path):
     with path.open("w", newline="") as file:
         csv.writer(file, delimiter="\t").writerow(GOOD.split("\t"))

@@ -10,8 +10,7 @@ from mlcls.labels import from_signed, multi_hot
 NAMES = ["sofa", "cat", "hot dog", "Dog"]
 
 
-@pytest.mark.filterwarnings("ignore:every row holds")
-@given(st.lists(st.lists(st.sampled_from(NAMES)), min_size=1))
+@given(st.lists(st.lists(st.sampled_from(NAMES), max_size=3), min_size=1))
 def test_names_and_indices_agree_with_scikit_learn(rows):
     expected = torch.from_numpy(MultiLabelBinarizer(classes=NAMES).fit_transform(rows)).float()
     indices = [[NAMES.index(name) for name in row] for row in rows]
@@ -34,29 +33,28 @@ def test_rows_in_any_container(row):
     assert multi_hot(iter([row]), np.array(NAMES)).tolist() == [[0, 1, 0, 1]]
 
 
-@pytest.mark.filterwarnings("error")
-def test_rows_that_are_multi_hot_already_draw_a_warning():
-    with pytest.warns(UserWarning, match="read as indices"):
-        multi_hot(np.array([[0, 1, 0, 0], [1, 1, 0, 1]]), NAMES)
+@pytest.mark.parametrize(
+    "rows", [np.array([[0, 1, 0, 0], [1, 1, 0, 1]]), [[0, 0, 0]], [[0, 1], [1, 0]]]
+)
+def test_rows_that_are_multi_hot_already_are_refused(rows):
+    with pytest.raises(ValueError, match=r"torch\.as_tensor"):
+        multi_hot(rows, NAMES[: len(rows[0])])
+
+
+def test_repeated_indices_and_names_are_no_multi_hot_rows():
     assert multi_hot([[0, 1, 0, 0], [2]], NAMES).tolist() == [[1, 1, 0, 0], [0, 0, 1, 0]]
-    assert multi_hot([[0, 1], [1, 0]], NAMES[:2]).all()
+    assert multi_hot([["cat", "cat"]], NAMES[:2]).tolist() == [[0, 1]]
 
 
-@pytest.mark.filterwarnings("error")
-def test_indices_into_names_that_are_numbers_in_another_order_draw_a_warning():
+def test_indices_into_names_that_are_numbers_in_another_order_are_refused():
     as_text = sorted(map(str, range(11)))
-    with pytest.warns(UserWarning, match="another order.* 2 marks the class '10'") as caught:
+    with pytest.raises(ValueError, match=r"got 2, .* marks the class '10'; pass names"):
         multi_hot([[2]], as_text)
-    assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="1 marks the class '02'"):
+    with pytest.raises(ValueError, match=r"got 1, .* marks the class '02'"):
         multi_hot(np.array([[1]]), ["01", "02"])
     assert multi_hot([["2"]], as_text).argmax() == 3
     assert multi_hot([[2]], sorted(as_text, key=int)).argmax() == 2
     assert multi_hot([[0, 1]], ["1", "2"]).all()  # No class is called 0, so these are indices.
-
-
-def test_the_keyword_of_the_first_release():
-    assert torch.equal(multi_hot([[1]], names=NAMES), multi_hot([[1]], class_names=NAMES))
 
 
 def test_no_images():

@@ -83,11 +83,6 @@ def test_line_numbers_stay_exact_far_into_a_file(kind, save):
         kind.read(save(before + kind.text.encode("cp1252")), NAMES)
 
 
-def test_the_keyword_of_the_first_release(kind, save):
-    assert kind.read(save(kind.text), names=NAMES).tolist() == kind.expected
-    assert kind.read(save(kind.text), class_names=NAMES).tolist() == kind.expected
-
-
 def test_utf16(kind, save):
     with pytest.raises(ValueError, match=r"line 1: .*save the file as UTF-8"):
         kind.read(save(kind.text.encode("utf-16")), NAMES)

@@ -104,6 +104,7 @@ def test_the_seed_alone_decides(device):
         ({"groups": [1, 2]}, ValueError, "expected 4 groups"),
         ({"groups": [1] * 4}, ValueError, "at least 2 groups"),
         ({"groups": np.array([1, 2, np.nan, 2])}, ValueError, "nan.* in row 2"),
+        ({"groups": ["a", "b", "", ""]}, ValueError, "'' in row 2"),
         ({"targets": torch.tensor([0, 1, 2, 1])}, ValueError, r"\(N, K\)"),
         ({"targets": torch.full((4, 1), 2)}, ValueError, "target of 2"),
         ({"targets": torch.full((4, 1), torch.nan)}, ValueError, "got NaN"),

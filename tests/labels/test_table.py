@@ -2,9 +2,11 @@ import csv
 import gzip
 import io
 import json
+import pickle
 import sys
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 import torch
@@ -12,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.preprocessing import MultiLabelBinarizer
 
-from mlcls.labels import _layouts, _sheet, read_table
+from mlcls.labels import escape_cell, read_table
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -52,6 +54,16 @@ def written(rows, **options):
     return text.getvalue()
 
 
+def workbook(*sheets):
+    book, data = openpyxl.Workbook(write_only=True), io.BytesIO()
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in rows:
+            sheet.append(row)
+    book.save(data)
+    return data.getvalue()
+
+
 @pytest.fixture(scope="module")
 def read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tables")
@@ -62,11 +74,6 @@ def read(tmp_path_factory):
         return plain(read_table(folder / name, **options))
 
     return read
-
-
-@pytest.fixture
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(_sheet, "_rows_at_once", lambda width: 2)
 
 
 SAVED = {
@@ -90,6 +97,9 @@ SAVED = {
     "excel-hint": lambda rows: "sep=;\n" + written(rows, delimiter=";"),
     "decomposed-tags": lambda rows: written(rows).replace("café", "cafe\u0301"),
     "upper-case-header": lambda rows: written([[name.upper() for name in rows[0]], *rows[1:]]),
+    "empty-first-column": lambda rows: written([["", *row] for row in rows]),
+    "wrapped-header": lambda rows: written(rows).replace(",hot dog,café\n", ',"hot\ndog",café\n'),
+    "long-note": lambda rows: written([[*row, "x," * 100_000] for row in rows]),
     "notes": lambda rows: written([[*row, 'two\nlines, "quoted"'] for row in rows]),
 }
 
@@ -102,12 +112,17 @@ def test_tables_as_they_get_saved(read, layout, save):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_source_and_chunk_size(read, layout, small_chunks):
+def test_every_source(read, layout):
     rows, options = LAYOUTS[layout]
     assert read(SAVED["blank-rows"](rows), **options) == CLEAN
     assert read(gzip.compress(written(rows).encode()), "labels.csv.gz", **options) == CLEAN
     assert read(written([row[::-1] for row in rows]), id="image", **options) == CLEAN
     frame = pd.DataFrame(rows[1:], columns=rows[0])
+    assert read(frame.to_parquet(), "labels.parquet", **options) == CLEAN
+    assert read(workbook([["Notes"]], [["My tags"], [], *rows]), "labels.xlsx", **options) == CLEAN
+    for encoding in ["cp1252", "utf-16", "utf-16-le"]:
+        text = written(rows, delimiter="\t", lineterminator="\r\n")
+        assert read(text.encode(encoding), encoding=encoding, **options) == CLEAN
     before = frame.copy()
     for source in [
         frame,
@@ -190,6 +205,21 @@ PUBLISHED = {
         'choice,image\nCat,a.jpg\n"{""choices"": [""Cat"", ""Dog""]}",b.jpg\n',
         {"id": "image", "tags": "choice"},
         (["a.jpg", "b.jpg"], ["Cat", "Dog"], [[1, 0], [1, 1]]),
+    ),
+    "Google's labels for NIH": (
+        "Image,Fracture,Mass\na.png,YES,NO\nb.png,no,Yes\n",
+        {"columns": ["Fracture", "Mass"], "present": ["YES"], "absent": ["NO"]},
+        (["a.png", "b.png"], ["Fracture", "Mass"], [[1, 0], [0, 1]]),
+    ),
+    "Ticks": (
+        "image,cat,dog\na,x,\nb,,X\n",
+        {**COLUMNS, "present": "x", "absent": ""},
+        (["a", "b"], ["cat", "dog"], [[1, 0], [0, 1]]),
+    ),
+    "ODIR": (
+        "id,tags\na,cat，dog\nb,dog\n",
+        {"tags": "tags", "separator": "，"},
+        (["a", "b"], ["cat", "dog"], [[1, 1], [0, 1]]),
     ),
     "VOC": (
         "image,cat,dog,cow\na,1,0,-1\n",
@@ -277,7 +307,7 @@ def test_values_of_any_type(read):
     assert read("id;cat;dog\n7;TRUE;n/a\n8;False;1,0\n", **COLUMNS, unknown="N/A") == expected
 
 
-def test_repeated_rows_fill_in_what_is_unknown(read, small_chunks):
+def test_repeated_rows_fill_in_what_is_unknown(read):
     text = "id,cat,dog\na,1,?\nb,0,0\na,?,0\na,1,?\n"
     assert read(text, **COLUMNS, unknown=["?"])[2] == [[1, 0], [0, 0]]
     text = "id,tag,seen\na,cat,1\nb,,\na,cat,?\na,cat,1\nb,dog,?\n"
@@ -285,34 +315,134 @@ def test_repeated_rows_fill_in_what_is_unknown(read, small_chunks):
 
 
 @pytest.mark.parametrize(
-    ("text", "options", "message"),
+    ("cells", "separator", "message", "names"),
     [
-        ("id,tags\na,Cat\nb,cat\n", TAGS, r"only in case.*\[\['Cat', 'cat'\]\]"),
-        ("id,tags\na,cat;dog\n", TAGS, "'cat;dog' was read as one tag.*separator=';'"),
-        ("id,tags\na,cat\nb,dog\nc,cat dog\n", {"tags": "tags"}, "separator=' '"),
-        (",id,tags\n0,a,cat\n", TAGS, "row numbers; pass id="),
-        ("id,tags\na,cat\nTotal,\n", TAGS, "'Total', was read as an image"),
+        (["Cat", "cat"], "|", r"\['Cat', 'cat'\], which differ only in case", None),
+        (["hot dog", "hot_dog"], "|", "differ only", None),
+        (["7", "7.0"], "|", "differ only", None),
+        (["cat|dog"], None, r"separator='\|'", None),
+        (["cat;dog", "cat|dog"], "|", "separator=';'", ["cat;dog", "cat", "dog"]),
+        (["cat,dog", "emu"], None, "separator=','", None),
+        (["cat, dog", "cat|dog"], "|", "separator=','", ["cat, dog", "cat", "dog"]),
+        (["cat，dog", "emu,yak"], ",", "separator='，'", ["cat，dog", "emu", "yak"]),
+        (["cat", "dog", "cat dog"], None, "separator=' '", None),
+        (["cat", "dog", "cat/dog"], "|", "separator='/'", None),
+        (["[1, 0, 1]", "[0, 0, 1]"], None, "rows of targets", ["0", "1"]),
+        (["[1. 0.]", "[0. 1.]"], None, "rows of targets", ["0", "1"]),
+        (["[True, False]"], None, "rows of targets", ["True", "False"]),
+        (["1 0 -1", "0.5 0 1"], " ", "rows of targets", ["1", "0", "-1", "0.5"]),
+        (["cat", "#N/A"], "|", "row 3.*spreadsheet's error", None),
+        (["cat|#¡VALOR!"], "|", "spreadsheet's error", ["cat", "#¡VALOR!"]),
+        (["[cat]", "[cat]|[dog]"], "|", r"brackets.*'\[cat\]'", ["[cat]", "[dog]"]),
+        (["[1, 2"], "|", "a whole list", None),
     ],
 )
-def test_warnings(read, text, options, message):
-    with pytest.warns(UserWarning, match=message) as caught:
-        read(text, **options)
-    assert [warning.filename for warning in caught] == [__file__]
+def test_doubtful_tags_are_refused_unless_named(read, cells, separator, message, names):
+    text = written([["id", "tags"], *enumerate(cells)])
+    with pytest.raises(ValueError, match=f"{message}.*class_names"):
+        read(text, tags="tags", separator=separator)
+    _, found, targets = read(text, tags="tags", separator=separator, class_names=names or cells)
+    assert found == (names or cells)
+    assert np.any(targets, axis=0).all()
+    assert np.any(targets, axis=1).all()
+
+
+@pytest.mark.parametrize(
+    ("names", "separator"),
+    [
+        (["dog", "hot dog", "traffic light"], None),
+        ([f"{a} of {b}" for a in ["ace", "king", "ten"] for b in ["clubs", "hearts"]], None),
+        (["goldfish", "tench, Tinca tinca"], "|"),
+        (["#NYC", "-1", "1", "A+", "A-", "C", "C#", "C++", "N/A"], "|"),
+        (["0", "1"], " "),
+    ],
+)
+def test_odd_names_that_are_no_misreading(read, names, separator):
+    text = written([["id", "tags"], *enumerate(names)])
+    assert sorted(read(text, tags="tags", separator=separator)[1]) == sorted(names)
+
+
+def test_class_names_gather_the_spellings_of_a_tag(read):
+    text = "id,tags\na,Hot_Dog\nb,hot dog|no finding\n"
+    assert read(text, **TAGS, class_names=["hot dog"], absent="No Finding")[2] == [[1], [1]]
+
+
+ODD = st.lists(st.sampled_from([*"'=+-@ \t", "1", "x", "Total", "#N/A"]), max_size=4).map("".join)
+
+
+@given(ODD.filter(lambda text: text and text == text.rstrip()), st.booleans())
+def test_escaped_text_comes_back_exactly(read, text, as_columns):
+    assert escape_cell(text)[0] not in "=+-@\t"
+    name = " ".join(text.split())
+    rows = [["id", name], [text, "1"]] if as_columns else [["id", "tags"], [text, name]]
+    options = {"columns": [name]} if as_columns else {"tags": "tags", "class_names": [name]}
+    saved = written([map(escape_cell, row) for row in rows])
+    assert read(saved, **options) == ([text], [name], [[1]])
+
+
+def test_only_an_apostrophe_that_protects_is_taken_off(read):
+    text = "id,tags\n'=1+1,'-x|@y\n'tis,'s\n''+x,\n'Total,\n"
+    assert read(text, **TAGS)[:2] == (["=1+1", "'tis", "'+x", "Total"], ["'s", "-x", "@y"])
+
+
+def test_a_first_column_that_repeats_needs_to_be_named(read):
+    text = "split,image,tags\n" + "".join(
+        f"{'ab'[i % 2]},{i // 4 * 2 + i % 2}.jpg,t\n" for i in range(8)
+    )
+    with pytest.raises(ValueError, match=r"'split' with 2 values, where 'image' has 4; pass id="):
+        read(text, **TAGS)
+    assert len(read(text, **TAGS, id="image")[0]) == 4
+    assert read(text, **TAGS, id="split")[0] == ["a", "b"]
+    assert read("image,by,tags\na,x,t\na,y,u\nb,x,t\nb,z,t\n", **TAGS)[0] == ["a", "b"]
+
+
+def test_other_columns_follow_the_ids():
+    rows = {"id": [*"aba"], "Patient": ["007", "'=8", "007"], "by": [*"xyz"], "tags": [*"stu"]}
+    table = read_table(pd.DataFrame(rows), id="id", tags="tags")
+    assert table.column("patient") == ["007", "=8"]
+    assert table.column("split") is None
+    with pytest.raises(ValueError, match=r"row 2 \(id 'a'\), column 'by': expected 'x'"):
+        table.column("by")
+    assert b"007" not in pickle.dumps(table)
+    assert plain(pickle.loads(pickle.dumps(table))) == plain(table)
+
+
+XLSX = {**TAGS, "name": "labels.xlsx"}
+HEADER = ["id", "tags"]
 
 
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
+        (",id,tags\n0,a,cat\n", TAGS, "row numbers; pass id="),
+        ("id,tags\na,cat\nTotal,\n", TAGS, "row 3.*'Total', which reads as a total"),
+        ("id,cat,dog\na,1,0\ntrain total,1,0\nb,0,0\n", COLUMNS, "row 3.*as a total"),
+        ("id,tags\na1,cat\na2,cat\na3,\n合计,3\n", TAGS, "row 5.*as a total"),
+        ("id,tags\na,cat\n#N/A,cat\nb,cat\n", TAGS, "row 3.*'#N/A'"),
+        ("id,tags\n1.23457E+19,cat\n", TAGS, "row 2.*damage"),
+        ("id,tags\na,cat\n\ufeffTags, ID\nb,cat\n", TAGS, "row 3.*the header again"),
+        ("id,tags\na,cat\nb\nc,dog\n", TAGS, "row 3: .*2 cells, got 1.*cut short"),
+        ("id,cat,dog\na,1\n", {**COLUMNS, "absent": ""}, "row 2: .*cut short"),
+        ('id,tags,note\na,cat,"5\nb,dog,\nc,emu,6"\n', TAGS, "row 2: .*takes in the next 2"),
+        ('id,tags\n"a,cat\n"b,dog\n', TAGS, "row 2: .*close each quote"),
+        ('id,tags\na,cat\nb,"dog\n', TAGS, "close each quote"),
+        ('id,tags\na,"cat\ndog"\n', TAGS, "row 2.*on one line"),
+        ("id,cat,dog\na,YES,NO\n", COLUMNS, r"'YES'.*present=\[\.\.\.\]"),
+        ("id,tags\n".encode("utf-16-le"), TAGS, "line 1: .*encoding="),
+        (workbook([HEADER, ["a", "#N/A"]]), XLSX, "row 2.*'#N/A'"),
+        (workbook([HEADER, ["a", "cat", "dog"]]), XLSX, "row 2.*give each column a name"),
+        (workbook([HEADER, ["a", "cat"]], [HEADER, ["b", "cat"]]), XLSX, "got several"),
+        (workbook([]), XLSX, "a column 'tags'"),
         ("T\n\nid,cat,dog\n\na,0,0\nb,1,2\n", COLUMNS, r"row 6 \(id 'b'\), column 'dog'.*got '2'"),
         ("id,cat,dog\na,-1.0,0\n", COLUMNS, r"absent=\[-1\] or unknown=\[-1\]"),
-        ("id,cat,dog\na,1\n", COLUMNS, r"an empty cell.*absent=\[''\]"),
+        ("id,cat,dog\na,1,\n", COLUMNS, r"an empty cell.*absent=\[''\]"),
         ("id,tag,seen\na,cat,0.7\n", PAIRS, "row 2.*column 'seen'.*'0.7'"),
         ("id,cat,dog\na,1,0\na,1,1\n", COLUMNS, "id 'a' to agree on 'dog'"),
         ("id,tag,seen\na,emu,1\nb,cat,1\na,emu,0\n", PAIRS, "id 'a' to agree on 'emu'"),
         ("id,tags\na,cat\nb,dgo\n", {**TAGS, "class_names": ["cat", "dog"]}, "row 3.*is 'dog'"),
         ("id,tags\na,cat\n,dog\n", TAGS, "row 3, column 'id': expected an id"),
         ("id,tags\na,cat\nid,tags\n", TAGS, "row 3.*the header again"),
-        ("id,tags\na,cat,dog\n", TAGS, "row 2: .*holds ',' in double quotes"),
+        ("id,tags\na,cat,dog\n", TAGS, "row 2: .*with ',' in double quotes"),
         ("id,tags,\na,cat,dog\n", TAGS, "row 2: .*give each column a name"),
         ("id,tags\n" + "a,cat\n" * 60 + "b,cat,dog,emu\n", TAGS, "row 62: .*double quotes"),
         ("id,tags\n" + "a,cat\n" * 61 + "b,cat,dog,emu\n", TAGS, "row 63: .*double quotes"),
@@ -326,19 +456,16 @@ def test_warnings(read, text, options, message):
         ("", TAGS, "empty file"),
         ("id,tags\n", TAGS, "rows under the header"),
         ("id,tags\na,\n", TAGS, "pass class_names"),
-        ("id,tags\na,café\n".encode("cp1252"), TAGS, "line 2: .*byte 0xe9.*UTF-8"),
-        (b"id,tags\n" + b"a,cat\n" * 60 + b"b,caf\xe9\n", TAGS, "byte 0xe9.*UTF-8"),
-        ("id,tags\n".encode("utf-16"), TAGS, "line 1: .*UTF-8"),
+        ("id,tags\na,café\n".encode("cp1252"), TAGS, "line 2: .*byte 0xe9.*encoding="),
+        (b"id,tags\n" + b"a,cat\n" * 60 + b"b,caf\xe9\n", TAGS, "byte 0xe9.*encoding="),
+        ("id,tags\n".encode("utf-16"), TAGS, "line 1: .*encoding="),
         ("x" * 1_000_001, TAGS, "at most 1,000,000 bytes"),
         ("id,tags\n", {**TAGS, "name": "plain.gz"}, "intact gzip"),
     ],
-    ids=lambda value: str(value)[:20],
+    ids=lambda value: str(value)[:12],
 )
-@pytest.mark.parametrize("chunks", ["whole", "small"])
-def test_errors_name_the_place_and_the_cause(read, request, chunks, text, options, message):
-    if chunks == "small":
-        request.getfixturevalue("small_chunks")
-    with pytest.raises(ValueError, match=rf"(labels\.csv|plain\.gz).*{message}"):
+def test_errors_name_the_place_and_the_cause(read, text, options, message):
+    with pytest.raises(ValueError, match=rf"(labels\.csv|labels\.xlsx|plain\.gz).*{message}"):
         read(text, **options)
 
 
@@ -354,6 +481,7 @@ def test_errors_name_the_place_and_the_cause(read, request, chunks, text, option
         ({"columns": ["cat", " cat"]}, ValueError, "more than once"),
         ({**COLUMNS, "class_names": ["cat"]}, ValueError, r"\['dog'\] in only one"),
         ({**COLUMNS, "absent": [-1], "unknown": ["-1.0"]}, ValueError, "in both"),
+        ({**TAGS, "present": "x"}, ValueError, "present only with"),
         ({**TAGS, "ignore_index": 0}, ValueError, "outside"),
     ],
 )
@@ -362,9 +490,9 @@ def test_options_are_checked_before_the_file_is_opened(tmp_path, options, error,
         read_table(tmp_path / "absent.csv", **options)
 
 
-def test_too_many_targets_are_refused_before_the_rest_is_read(read, monkeypatch, small_chunks):
-    monkeypatch.setattr(_layouts, "MAX_TARGETS", 10)
-    with pytest.raises(ValueError, match="at most 10 targets, got 4 ids by 4 classes"):
+def test_too_many_targets_are_refused(read, monkeypatch):
+    monkeypatch.setattr("mlcls.labels.table.MAX_TARGETS", 10)
+    with pytest.raises(ValueError, match="at most 10 targets, got 9 ids by 9 classes"):
         read("id,tags\n" + "".join(f"{i},t{i}\n" for i in range(9)), **TAGS)
 
 
