@@ -40,9 +40,9 @@ def with_ids(sheet: Sheet, id: str | None, used: list[int]) -> tuple[Sheet, list
     if id is None:
         _check_first_column(sheet, column, used, ids, images)
 
-    # A total in any language is a word below file names or numbers, with no label beside it.
+    # A total in any language is text below file names or numbers, with no label beside it.
     last = f"{ids[-1]},{text_of(cells[used[0]].iloc[-1])}"
-    is_bare = len(ids) > 3 and re.fullmatch(r"[^\W\d]+:?,([2-9]|\d\d+)?", last)
+    is_bare = len(ids) > 3 and re.fullmatch(r"[^\d.,]+,([2-9]|\d\d+)?", last)
     if is_bare and all(re.search(r"[\d.]", other) for other in ids[:-1]):
         raise sheet.error(-1, column, _no_id(ids[-1], "move it up"))
     return sheet, ids, images
