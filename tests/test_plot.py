@@ -176,6 +176,18 @@ def test_bars_are_sorted_and_a_class_without_positives_is_marked():
     assert figure.get_suptitle().endswith("mean 50.0")
 
 
+def test_bars_show_gains_and_losses_over_a_baseline():
+    ap, baseline = torch.tensor([[torch.nan, 0.25, 0.75], [torch.nan, 0.5, 0.625]])
+    figure = plot.average_precision(ap, NAMES, baseline=baseline)
+    axes = figure.axes[0]
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["bus", "dog", "cat"]
+    assert [bar.get_width() for bar in axes.patches] == [12.5, -25, 0]
+    assert [text.get_text() for text in axes.texts] == ["+12.5", "-25.0", "no positives"]
+    assert axes.get_xlim()[0] < -25 < 12.5 < axes.get_xlim()[1]
+    with pytest.raises(ValueError, match=r"baseline in \[0, 1\]"):
+        plot.average_precision(ap, baseline=100 * baseline)
+
+
 @pytest.mark.parametrize(
     ("function", "shape"), [(plot.label_graph, (80, 80)), (plot.average_precision, (80,))]
 )

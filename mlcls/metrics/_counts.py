@@ -41,11 +41,15 @@ class Counts(NamedTuple):
         return float(ratio(math.fsum(counted), len(counted)))
 
 
+def masks(predicted: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The labels that each field of `Counts` counts."""
+    positive, known = labels == POSITIVE, labels != UNKNOWN
+    return predicted & positive, predicted & known, positive, known
+
+
 def count(predicted: np.ndarray, labels: np.ndarray, *, axis: int) -> np.ndarray:
     """The fields of `Counts`, stacked, summed over one axis of a block."""
-    positive, known = labels == POSITIVE, labels != UNKNOWN
-    masks = predicted & positive, predicted & known, positive, known
-    return np.stack([mask.sum(axis, dtype=np.int32) for mask in masks]).astype(np.int64)
+    return np.array([mask.sum(axis, dtype=np.int32) for mask in masks(predicted, labels)], np.int64)
 
 
 def ratio(
@@ -67,6 +71,25 @@ def class_scores(classes: Counts) -> dict[str, float]:
         "OR": float(pooled.recall),
         "OF1": float(pooled.f1),
     }
+
+
+def class_intervals(classes: Counts, ap: np.ndarray, auroc: np.ndarray) -> dict[str, np.ndarray]:
+    """(K, 2) ends of each score's 95% interval. Each is taken as a share of the labels behind it."""
+    either = classes.predicted + classes.positives - classes.hits
+    overlap = _wilson(ratio(classes.hits, either), either)
+    return {
+        "AP": _wilson(ap, classes.positives),
+        "AUROC": _wilson(auroc, np.minimum(classes.positives, classes.known - classes.positives)),
+        "precision": _wilson(classes.precision, classes.predicted),
+        "recall": _wilson(classes.recall, classes.positives),
+        "F1": 2 * overlap / (1 + overlap),
+    }
+
+
+def _wilson(share: np.ndarray, size: np.ndarray, z: float = 1.96) -> np.ndarray:
+    """Wilson's score interval, which has a width at 0 and 1 too, and is (0, 1) without labels."""
+    centre, half = size * share + z**2 / 2, z * np.sqrt(size * share * (1 - share) + z**2 / 4)
+    return (np.stack([centre - half, centre + half], axis=1) / (size + z**2)[:, None]).clip(0, 1)
 
 
 def image_scores(images: Counts, zero_division: float) -> dict[str, float]:

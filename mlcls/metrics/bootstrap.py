@@ -1,24 +1,28 @@
-"""Is one model's gain in mAP larger than the luck of the test images?"""
+"""Is one method's gain larger than the luck of the test images, and of training?"""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlcls._checks import check_shape, check_sizes
+from mlcls._checks import check_choice, check_shape, check_sizes
 from mlcls.metrics._arrays import Array, to_tensor
+from mlcls.metrics._counts import Counts, masks
 from mlcls.metrics._curve import count_from
-from mlcls.metrics.ranking import ap_by_class
-from mlcls.metrics.rows import POSITIVE, UNKNOWN, Block, by_class, checked_pair, to_blocks
+from mlcls.metrics.rows import POSITIVE, UNKNOWN, Block, by_class, to_blocks
 
 RESAMPLES_AT_ONCE = 64
+DRAWS_OF_LUCK = 50_000
+
+# From (N, R) copies of each image to the (R,) values of a metric.
+Weighted = Callable[[Tensor], np.ndarray]
 
 
 class Comparison(NamedTuple):
-    """A difference in mAP and the ends of its confidence interval, on mAP's scale of 0 to 1."""
+    """A difference and the ends of its confidence interval, on the metric's scale of 0 to 1."""
 
     difference: float
     low: float
@@ -26,26 +30,33 @@ class Comparison(NamedTuple):
 
 
 def paired_bootstrap(
-    scores: Array,
-    baseline: Array,
+    scores: Array | Sequence[Array],
+    baseline: Array | Sequence[Array],
     target: Array,
     *,
+    metric: Literal["mAP", "mA"] = "mAP",
     ignore_index: int | None = None,
+    from_logits: bool | None = None,
     num_resamples: int = 1000,
     confidence: float = 0.95,
     seed: int = 0,
 ) -> Comparison:
-    """`mAP(scores) − mAP(baseline)`, with a percentile confidence interval.
+    """`metric(scores) − metric(baseline)`, with a percentile confidence interval.
 
-    Each resample draws N images with replacement, the same ones for both models. An interval that
-    excludes 0 says that the choice of test images does not explain the difference; it says nothing
-    about the luck of a training run. AP has its default form, `"step"`.
+    Each resample draws N images with replacement, the same ones for both sides. A side that has the
+    scores of several training runs is judged by their mean metric, and the interval then covers the
+    luck of its training too. With one run, it covers only the choice of the test images.
 
     Args:
-        scores: (N, K) logits of the model in question.
-        baseline: (N, K) logits of the model to beat, for the same images in the same order.
+        scores: (N, K) logits of the method in question; or a list of them or (S, N, K), one for
+            each training seed.
+        baseline: The same for the method to beat, on the same images in the same order. The number
+            of runs may differ.
         target: (N, K) in [0, 1]. A soft target counts as positive from 0.5 up.
+        metric: `"mAP"` in its default form, or `"mA"` at a probability of one half. For tuned
+            thresholds, pass `logits - thresholds`.
         ignore_index: The target value that marks an unknown label, which is left out.
+        from_logits: For `"mA"`, as in `multilabel_metrics`.
         num_resamples: How many test sets to draw.
         confidence: The share of the resampled differences that the interval holds.
         seed: Fixes the draws. The global random state is neither used nor changed.
@@ -53,30 +64,85 @@ def paired_bootstrap(
     Examples:
         >>> import torch
         >>> target = torch.rand(500, 4) < 0.3
-        >>> noise = torch.randn(500, 4)
-        >>> difference, low, high = paired_bootstrap(2 * target + noise, target + noise, target)
+        >>> ours, theirs = torch.randn(2, 3, 500, 4)  # three seeds each
+        >>> difference, low, high = paired_bootstrap(ours + 3 * target, theirs + target, target)
         >>> 0 < low < difference < high
         True
     """
-    scores, target = checked_pair(scores, target)
-    baseline = to_tensor("baseline", baseline)
-    check_shape("baseline", baseline, *scores.shape, hint="score the same images with both models")
+    check_choice("metric", metric, ("mAP", "mA"))
     check_sizes(num_resamples=num_resamples)
     if not 0 < confidence < 1:
         raise ValueError(f"expected confidence in (0, 1), such as 0.95, got {confidence}")
-    models = [to_blocks(model, target, ignore_index) for model in (scores, baseline)]
-    rankings = [_rank(blocks) for blocks in models]
-    if not rankings[0]:
-        raise ValueError("expected at least one positive target, got none, so there is no mAP")
+    target = to_tensor("target", target)
+    check_shape("target", target, "N", "K", hint="pass the targets last, and once for all runs")
 
-    differences = [
-        _weighted_map(rankings[0], copies) - _weighted_map(rankings[1], copies)
-        for copies in _resample(len(target), num_resamples, seed)
-    ]
+    def weighted(run: Tensor) -> Weighted:
+        blocks = to_blocks(run, target, ignore_index, from_logits=metric == "mAP" or from_logits)
+        if not any((block.labels == POSITIVE).any() for block in blocks):
+            raise ValueError(f"expected at least one positive target for {metric}, got none")
+        if metric == "mAP":
+            return _weighted_map(blocks)
+        return _weighted_ma(blocks, 0.5 if from_logits is False else 0)
+
+    ours, theirs = _runs("scores", scores, target), _runs("baseline", baseline, target)
+    runs, generator = [weighted(run) for run in ours + theirs], np.random.default_rng(seed)
+    lots = _resample(len(target), num_resamples, generator)
+    values = np.concatenate([[run(copies) for run in runs] for copies in lots], axis=1)
     # A resample without any positive has no mAP, and is left out.
-    low, high = np.nanquantile(torch.cat(differences), [(1 - confidence) / 2, (1 + confidence) / 2])
-    first, second = (torch.from_numpy(ap_by_class(blocks, "step")).nanmean() for blocks in models)
-    return Comparison(float(first - second), float(low), float(high))
+    sides = np.split(values[:, ~np.isnan(values[0])], [len(ours)])
+    differences = sides[0].mean(0) - sides[1].mean(0)
+    resampled = differences[1:]
+    if len(runs) > 2:
+        luck = _luck_of_training([side for side in sides if len(side) > 1], generator)
+        resampled = np.resize(resampled, DRAWS_OF_LUCK) + luck
+    low, high = np.quantile(resampled, [(1 - confidence) / 2, (1 + confidence) / 2])
+    return Comparison(float(differences[0]), float(low), float(high))
+
+
+def _runs(name: str, scores: Array | Sequence[Array], target: Tensor) -> list[Tensor]:
+    several = isinstance(scores, Sequence) or getattr(scores, "ndim", None) == 3
+    runs = [to_tensor(name, run) for run in (scores if several else [scores])]
+    if not runs:
+        raise ValueError(f"expected {name} of at least one run, got none")
+    for run in runs:
+        check_shape(name, run, *target.shape, hint="score the same images in every run")
+    return runs
+
+
+def _luck_of_training(sides: Sequence[np.ndarray], generator: np.random.Generator) -> np.ndarray:
+    """Draws of what other seeds would add to the difference, given (S, 1 + R) values of each side.
+
+    A few runs say little about their variance, so that is drawn too, as in Welch's t-test. Part of
+    it is that runs err on different images, which resampling the images has covered already.
+    """
+    variances = np.array([side[:, 0].var(ddof=1) / len(side) for side in sides])
+    if not variances.any():
+        return np.zeros(DRAWS_OF_LUCK)
+    freedom = variances.sum() ** 2 / (variances**2 / [len(side) - 1 for side in sides]).sum()
+    covered = sum((side - side.mean(0)).var(1).mean() / (len(side) - 1) for side in sides)
+    variance = variances.sum() * freedom / generator.chisquare(freedom, DRAWS_OF_LUCK)
+    return generator.normal(0, np.sqrt((variance - covered).clip(min=0)))
+
+
+def _resample(size: int, num_resamples: int, generator: np.random.Generator) -> Iterator[Tensor]:
+    """(N, R) counts of how often each image is drawn: first the test set, then a few resamples."""
+    yield torch.from_numpy(np.ones((size, 1), np.float32))
+    for done in range(0, num_resamples, RESAMPLES_AT_ONCE):
+        copies = np.empty((size, min(RESAMPLES_AT_ONCE, num_resamples - done)), np.float32)
+        for column in copies.T:
+            column[:] = np.bincount(generator.integers(size, size=size), minlength=size)
+        yield torch.from_numpy(copies)
+
+
+def _weighted_ma(blocks: Sequence[Block], threshold: float) -> Weighted:
+    scores, labels = map(np.concatenate, zip(*blocks, strict=True))
+    kinds = masks(scores > threshold, labels)
+
+    def mean_accuracy(copies: Tensor) -> np.ndarray:
+        counts = Counts(*((copies.numpy().T @ kind).astype(float) for kind in kinds))
+        return counts.balanced_accuracy.sum(1) / (counts.known > 0).sum(1).clip(min=1)
+
+    return mean_accuracy
 
 
 class _Steps(NamedTuple):
@@ -91,15 +157,25 @@ class _Steps(NamedTuple):
         return F.embedding_bag(self.images, copies, self.starts, mode="sum").double()
 
 
-def _rank(blocks: Sequence[Block]) -> list[tuple[_Steps, _Steps]]:
-    """Sort once. For each class with an AP, the steps of its positives and of all its labels."""
+def _weighted_map(blocks: Sequence[Block]) -> Weighted:
+    """Sort once, so that a resample only changes the weights."""
     rankings = []
     for scores, labels in by_class(blocks):
         positives, known = np.flatnonzero(labels == POSITIVE), np.flatnonzero(labels != UNKNOWN)
         if len(positives):
             levels = np.unique(scores[positives])[::-1]
             rankings.append((_steps(positives, scores, levels), _steps(known, scores, levels)))
-    return rankings
+
+    def mean_ap(copies: Tensor) -> np.ndarray:
+        per_class = []
+        for positives, known in rankings:
+            new_hits = positives.sizes(copies)
+            hits, predicted = new_hits.cumsum(0), known.sizes(copies).cumsum(0)
+            precision = hits / predicted.clamp_(min=1)
+            per_class.append((new_hits * precision).sum(0) / hits[-1])  # NaN without a positive
+        return torch.stack(per_class).nanmean(0).numpy()
+
+    return mean_ap
 
 
 def _steps(images: np.ndarray, scores: np.ndarray, levels: np.ndarray) -> _Steps:
@@ -107,24 +183,3 @@ def _steps(images: np.ndarray, scores: np.ndarray, levels: np.ndarray) -> _Steps
     ends = count_from(scores[rising], levels)
     falling, starts = rising[::-1][: ends[-1]], np.r_[0, ends[:-1]]
     return _Steps(*(torch.from_numpy(array.astype(np.int32)) for array in (falling, starts)))
-
-
-def _resample(num_images: int, num_resamples: int, seed: int) -> Iterator[Tensor]:
-    """(N, R) counts of how often each image is drawn, for a few resamples at a time."""
-    generator = np.random.default_rng(seed)
-    for done in range(0, num_resamples, RESAMPLES_AT_ONCE):
-        copies = np.empty((num_images, min(RESAMPLES_AT_ONCE, num_resamples - done)), np.float32)
-        for column in copies.T:
-            drawn = generator.integers(num_images, size=num_images)
-            column[:] = np.bincount(drawn, minlength=num_images)
-        yield torch.from_numpy(copies)
-
-
-def _weighted_map(rankings: Sequence[tuple[_Steps, _Steps]], copies: Tensor) -> Tensor:
-    per_class = []
-    for positives, known in rankings:
-        new_hits = positives.sizes(copies)
-        hits, predicted = new_hits.cumsum(0), known.sizes(copies).cumsum(0)
-        precision = hits / predicted.clamp_(min=1)
-        per_class.append((new_hits * precision).sum(0) / hits[-1])  # NaN if no positive is drawn
-    return torch.stack(per_class).nanmean(0)

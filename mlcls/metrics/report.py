@@ -19,6 +19,7 @@ class Report(dict[str, float]):
     Attributes:
         per_class: `"AP"`, `"AUROC"`, `"precision"`, `"recall"`, `"F1"` and `"positives"`, each of
             shape (K,).
+        intervals: For each of those but `"positives"`, the (K, 2) ends of a 95% interval.
         num_images: The number of images that were counted.
 
     Examples:
@@ -28,11 +29,11 @@ class Report(dict[str, float]):
         >>> report = multilabel_metrics(logits, torch.tensor([[1, 0], [0, 1]]))
         >>> report["CP"]
         0.75
-        >>> print(report.per_class_table(["cat", "dog"]))
-           AP  AUROC  precision  recall     F1  positives  class
-        100.0  100.0      100.0   100.0  100.0          1  cat
-        100.0  100.0       50.0   100.0   66.7          1  dog
+        >>> report.per_class["precision"][1], report.intervals["precision"][1]
+        (tensor(0.5000, dtype=torch.float64), tensor([0.0945, 0.9055], dtype=torch.float64))
     """
+
+    intervals: Mapping[str, Tensor] = {}  # old pickles
 
     # All but the values are optional, as Lightning and others copy a mapping by calling its type.
     def __init__(
@@ -40,11 +41,13 @@ class Report(dict[str, float]):
         values: Mapping[str, float],
         *,
         per_class: Mapping[str, Tensor] | None = None,
+        intervals: Mapping[str, Tensor] | None = None,
         num_images: int = 0,
         caption: str = "",
     ) -> None:
         super().__init__(values)
         self.per_class = dict(per_class or {})
+        self.intervals = dict(intervals or {})
         self.num_images = num_images
         self._caption = caption
         self._computed_keys = list(self)
@@ -57,7 +60,7 @@ class Report(dict[str, float]):
     def per_class_table(
         self, class_names: Sequence[str] | None = None, *, sort_by: str | None = None
     ) -> str:
-        """One line for each class, in percent.
+        """One line for each class, in percent, with 95% intervals in brackets.
 
         Args:
             class_names: The K names in class order. By default the classes are numbered.
@@ -70,14 +73,21 @@ class Report(dict[str, float]):
         if sort_by is not None:
             check_choice("sort_by", sort_by, self.per_class)
             classes = self.per_class[sort_by].argsort(stable=True).tolist()
-        columns = [
-            [key, *map(str if key == "positives" else _percent, values[classes].tolist())]
-            for key, values in self.per_class.items()
-        ]
+        columns = [[key, *self._column(key, classes)] for key in self.per_class]
         # Names come last, where neither their length nor their script can shift a column.
         labels = ["class", *(_one_line(names[k]) for k in classes)]
         lines = _aligned(list(zip(*columns, strict=True)))
         return "\n".join(f"{line}  {label}" for line, label in zip(lines, labels, strict=True))
+
+    def _column(self, key: str, classes: list[int]) -> list[str]:
+        cells = list(
+            map(str if key == "positives" else _percent, self.per_class[key][classes].tolist())
+        )
+        if key not in self.intervals:
+            return cells
+        ends = (100 * self.intervals[key][classes]).tolist()
+        brackets = ["" if math.isnan(low) else f"({low:.0f}-{high:.0f})" for low, high in ends]
+        return _aligned(list(zip(cells, brackets, strict=True)), gap=" ")
 
     def __repr__(self) -> str:
         if not self._caption or list(self) != self._computed_keys:  # the table would hide edits
@@ -100,6 +110,6 @@ def _one_line(name: str) -> str:
     return "".join(ascii(c)[1:-1] if c < " " else c for c in name)
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+def _aligned(rows: Sequence[Sequence[str]], gap: str = "  ") -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    return [gap.join(map(str.rjust, row, widths)) for row in rows]

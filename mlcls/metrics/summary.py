@@ -10,7 +10,7 @@ import torch
 
 from mlcls._checks import check_sizes
 from mlcls.metrics._arrays import Array
-from mlcls.metrics._counts import Counts, class_scores, count, image_scores
+from mlcls.metrics._counts import Counts, class_intervals, class_scores, count, image_scores
 from mlcls.metrics._curve import curve
 from mlcls.metrics.cuts import Threshold, above, among_top, per_class_thresholds
 from mlcls.metrics.ranking import Variant, check_variant, precision_recall_area, roc_area
@@ -126,8 +126,14 @@ def summarize(blocks: Sequence[Block], options: Options) -> Report:
         "F1": torch.from_numpy(classes.f1),
         "positives": torch.from_numpy(classes.positives),
     }
-    caption = _caption(options, classes, num_images)
-    return Report(values, per_class=per_class, num_images=num_images, caption=caption)
+    ends = class_intervals(classes, ap.numpy(), auroc.numpy())
+    return Report(
+        values,
+        per_class=per_class,
+        intervals={key: torch.from_numpy(each) for key, each in ends.items()},
+        num_images=num_images,
+        caption=_caption(options, classes, num_images),
+    )
 
 
 def _caption(options: Options, classes: Counts, num_images: int) -> str:

@@ -66,47 +66,67 @@ def label_graph(graph: Tensor, class_names: Sequence[str] | None = None) -> Figu
     return figure
 
 
-def average_precision(ap: Tensor, class_names: Sequence[str] | None = None) -> Figure:
-    """Per-class average precision as bars, best first, with a line at the mean.
+def average_precision(
+    ap: Tensor, class_names: Sequence[str] | None = None, *, baseline: Tensor | None = None
+) -> Figure:
+    """Per-class average precision, or its gain, as bars: best first, with a line at the mean.
 
     Args:
         ap: `(K,)` in [0, 1], from `mlcls.metrics.average_precision`, with at most 256 labels.
             NaN marks a class without positives, which comes last and is left out of the mean.
         class_names: The K class names.
+        baseline: `(K,)`, another model's AP. The bars then show what each label gains over it.
 
     Examples:
         >>> import torch
         >>> from mlcls import plot
-        >>> plot.average_precision(torch.tensor([0.5, 0.9]), ["cat", "dog"]).get_suptitle()
+        >>> ap = torch.tensor([0.5, 0.9])
+        >>> plot.average_precision(ap, ["cat", "dog"]).get_suptitle()
         'Average precision (%), mean 70.0'
+        >>> plot.average_precision(ap, baseline=torch.tensor([0.6, 0.5])).get_suptitle()
+        'Average precision gained (points), mean +15.0'
     """
-    check_shape("ap", ap, "K", hint="pass what mlcls.metrics.average_precision returns")
+    percent = _percent("ap", ap, "K")
     labels = _labels(class_names, len(ap), "ap[chosen]")
-    ap = ap.detach().cpu().double()
-    if (outside := ap[(ap < 0) | (ap > 1)]).numel():
-        raise ValueError(f"expected ap in [0, 1], got {outside[0]:g}; divide percentages by 100")
-    percent, mean = 100 * ap, 100 * ap.nanmean().item()
-    order = ap.nan_to_num(-1).argsort(descending=True, stable=True)
+    title, form, limits = "Average precision (%)", ".1f", (0.0, 112.0)
+    if baseline is not None:
+        percent = percent - _percent("baseline", baseline, len(ap))
+        low, high = (end.item() for end in percent.nan_to_num(0).aminmax())
+        room = 0.25 * (max(high, 0) - min(low, 0)) or 1  # for the numbers beside the bars
+        title, form = "Average precision gained (points)", "+.1f"
+        limits = low - room if low < 0 else 0, max(high, 0) + room
+    mean = percent.nanmean().item()
+    order = percent.nan_to_num(-math.inf).argsort(descending=True, stable=True)
 
     columns = order.tensor_split(math.ceil(len(ap) / _BARS_PER_COLUMN))
     rows = len(columns[0])
     width = 3.6 + _LETTER * max(map(len, labels))
     figure = new_figure(width * len(columns), 1.3 * _LINE * rows + 0.8)
-    figure.suptitle(f"Average precision (%), mean {mean:.1f}", fontsize=10, **PLAIN_TEXT)
+    figure.suptitle(f"{title}, mean {mean:{form}}", fontsize=10, **PLAIN_TEXT)
     for axes, column in zip(
         figure.subplots(1, len(columns), squeeze=False)[0], columns, strict=True
     ):
         values = percent[column]
-        bars = axes.barh(range(len(column)), values.nan_to_num(0).tolist(), color="#4c78a8")
-        texts = ["no positives" if value.isnan() else f"{value:.1f}" for value in values]
+        colours = ["#e45756" if value < 0 else "#4c78a8" for value in values]
+        bars = axes.barh(range(len(column)), values.nan_to_num(0).tolist(), color=colours)
+        texts = ["no positives" if value.isnan() else f"{value:{form}}" for value in values]
         backing = {"color": axes.get_facecolor(), "pad": 0}
         axes.bar_label(bars, texts, padding=3, fontsize=8, bbox=backing)
         axes.axvline(mean, color="0.4", linestyle="--", linewidth=0.8)
         axes.set_yticks(range(len(column)), [labels[k] for k in column], **PLAIN_TEXT)
-        axes.set(xlim=(0, 112), xticks=range(0, 101, 20), ylim=(rows - 0.4, -0.6))
+        axes.set(xlim=limits, ylim=(rows - 0.4, -0.6))
         axes.tick_params(labelsize=8)
         axes.spines[["top", "right"]].set_visible(False)
     return figure
+
+
+def _percent(name: str, ap: Tensor, count: int | str) -> Tensor:
+    check_shape(name, ap, count, hint="pass what mlcls.metrics.average_precision returns")
+    if (outside := ap[(ap < 0) | (ap > 1)]).numel():
+        raise ValueError(
+            f"expected {name} in [0, 1], got {outside[0]:g}; divide percentages by 100"
+        )
+    return 100 * ap.detach().cpu().double()
 
 
 def _labels(class_names: Sequence[str] | None, count: int, subset: str) -> list[str]:

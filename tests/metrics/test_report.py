@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from scipy.stats import binomtest, norm
 
 from mlcls.metrics import multilabel_metrics
 
@@ -67,11 +68,40 @@ def test_still_prints_after_a_user_edits_it(report):
 
 def test_per_class_table_keeps_names_as_they_are(report):
     assert report.per_class_table(["$5_{x} %s", "猫", "two\nlines"], sort_by="AP").splitlines() == [
-        "   AP  AUROC  precision  recall     F1  positives  class",
-        " 50.0   50.0       33.3   100.0   50.0          1  猫",
-        "100.0  100.0      100.0   100.0  100.0          2  $5_{x} %s",
-        "    -      -        0.0     0.0    0.0          0  two\\nlines",
+        "            AP           AUROC       precision          recall              F1  positives  class",  # noqa: E501
+        " 50.0   (5-95)   50.0   (5-95)   33.3   (6-79)  100.0 (21-100)   50.0  (12-88)          1  猫",  # noqa: E501
+        "100.0 (34-100)  100.0 (21-100)  100.0 (34-100)  100.0 (34-100)  100.0 (51-100)          2  $5_{x} %s",  # noqa: E501
+        "    -               -             0.0  (0-100)    0.0  (0-100)    0.0  (0-100)          0  two\\nlines",  # noqa: E501
     ]
+
+
+def test_precision_and_recall_have_wilsons_interval():
+    logits, target = torch.randn(40, 1), torch.rand(40, 1) < 0.3
+    intervals = multilabel_metrics(logits, target).intervals
+    for key, counted in ("precision", logits > 0), ("recall", target):
+        test = binomtest(int(((logits > 0) & target).sum()), int(counted.sum()))
+        assert intervals[key][0].tolist() == pytest.approx(
+            test.proportion_ci(method="wilson"), 1e-4
+        )
+
+
+@pytest.mark.parametrize("share", [0.03, 0.3])
+def test_intervals_hold_the_true_values(share):
+    target = torch.rand(300, 500) < share  # Each class is one trial.
+    intervals = multilabel_metrics(torch.randn(300, 500) + 2 * target - 1.5, target).intervals
+
+    def precision(cut):
+        return 1 / (1 + (1 - share) * norm.sf(cut) / (share * norm.sf(cut - 2)))
+
+    truths = {
+        "AP": precision(2 + norm.ppf(torch.linspace(0.001, 0.999, 500))).mean(),
+        "AUROC": norm.cdf(2**0.5),
+        "F1": 2 / (1 / precision(1.5) + 1 / norm.sf(-0.5)),
+    }
+    for key, truth in truths.items():
+        low, high = intervals[key].T
+        assert ((low <= truth) & (truth <= high)).float().mean() > 0.92
+        assert (high - low).nanmean() < 1.1 / (300 * share) ** 0.25
 
 
 def test_per_class_table_refuses_names_that_do_not_fit(report):
