@@ -74,7 +74,7 @@ def class_scores(classes: Counts) -> dict[str, float]:
 
 
 def class_intervals(classes: Counts, ap: np.ndarray, auroc: np.ndarray) -> dict[str, np.ndarray]:
-    """(K, 2) ends of each score's 95% interval. Each is taken as a share of the labels behind it."""
+    """(K, 2) ends of 95% intervals. Each score is taken as a share of the labels behind it."""
     either = classes.predicted + classes.positives - classes.hits
     overlap = _wilson(ratio(classes.hits, either), either)
     return {
