@@ -3,16 +3,21 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 OLDEST_PYTHON ?= python3.10
 
-.PHONY: demo test test-gpu test-oldest docs bench accuracy
+.PHONY: demo lint check test test-gpu test-oldest docs bench accuracy
 
 demo: $(VENV)/.has-plot $(VENV)/.has-localize
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.has-dev
+lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check: lint
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+
+test: lint
 	$(BIN)/mkdocs build --strict
 	$(BIN)/pytest -q -n 2 --dist loadfile
 

@@ -1,6 +1,6 @@
 """What any trunk says about its photos, be it a `Backbone`, a wrapper of one or a user's module."""
 
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 from torch import Tensor, nn
 
@@ -10,7 +10,6 @@ from mlcls.backbone.probing import sample_image
 from mlcls.photos import Preprocessing
 
 
-@runtime_checkable
 class Trunk(Protocol):
     """A module from images to features that says how to prepare a photo for it."""
 
@@ -22,12 +21,10 @@ class Trunk(Protocol):
 
 
 def preprocessing_of(trunk: nn.Module) -> Preprocessing | None:
-    """That of the `Backbone` within, under whatever the trunk itself states."""
-    backbone = inner_backbone(trunk)
-    own = {} if backbone is None else {name: getattr(backbone, name) for name in VIEWS}
-    own |= {name: getattr(trunk, name) for name in VIEWS if hasattr(trunk, name)}
-    if not own.keys() >= {"input_size", "mean", "std"}:
+    """What the trunk's attributes state. Wrappers such as peft's show those of their `Backbone`."""
+    if not all(hasattr(trunk, name) for name in Trunk.__annotations__):
         return None
+    own = {name: getattr(trunk, name) for name in VIEWS if hasattr(trunk, name)}
     resizing = dict(own.pop("resizing", {}))
     return Preprocessing(**own, **resizing)
 
@@ -50,7 +47,8 @@ def settled_preprocessing(trunk: nn.Module, *, to_train: bool = False) -> Prepro
 
 
 def set_preprocessing(trunk: nn.Module, preprocessing: Preprocessing) -> None:
-    owner = inner_backbone(trunk) or trunk
+    passes_on = hasattr(trunk, "input_size") and "input_size" not in vars(trunk)
+    owner = (passes_on and inner_backbone(trunk)) or trunk
     for name in VIEWS:
         setattr(owner, name, getattr(preprocessing, name))
 

@@ -385,6 +385,27 @@ def test_swin_v2_keeps_its_pretrained_window_sizes(tmp_path):
     round_trip(tiny(backbone="swinv2_tiny_window8_256", backbone_kwargs=options), tmp_path)
 
 
+def test_a_save_runs_the_model_once_and_a_load_copies_each_weight_once(tmp_path, monkeypatch):
+    model, passes, filled = tiny(), [], []
+    model.thresholds = torch.zeros(5)
+    model.backbone.register_forward_hook(lambda *_: passes.append(1))
+    model.save_pretrained(tmp_path)
+    assert len(passes) == 1
+    load = nn.Module._load_from_state_dict
+    monkeypatch.setattr(
+        nn.Module, "_load_from_state_dict", lambda m, *rest: (filled.append(m), load(m, *rest))
+    )
+    Classifier.from_pretrained(tmp_path)
+    assert 0 < len(filled) == len(set(filled))
+
+
+def test_an_offset_declared_on_one_head_is_saved_and_transferred(tmp_path):
+    model = tiny()
+    model.head.maps_have_offset = True
+    assert round_trip(model, tmp_path).head.maps_have_offset
+    assert Classifier.from_pretrained(tmp_path, num_classes=2).head.maps_have_offset
+
+
 def test_a_dynamic_vit_saves_at_the_size_that_it_is_told(tmp_path):
     model = tiny(backbone="test_vit", backbone_kwargs={"dynamic_img_size": True})
     model.backbone.input_size = (3, 48, 48)

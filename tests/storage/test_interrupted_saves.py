@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from mlcls import Classifier
+from mlcls.metrics import Calibration
 from mlcls.storage import _folder
 from tests.model.saves import contents, edit_config, tiny
 
@@ -100,3 +102,52 @@ def test_writers_of_one_folder_take_turns(tmp_path):
         list(writers.map(write, range(8)))
     config, tensors, _ = _folder.read(tmp_path)
     assert tensors["number"][0] == config["number"]
+
+
+@pytest.mark.parametrize("renames", [1, 2])
+@pytest.mark.parametrize("before", ["_read_config", "_read_weights"])
+def test_a_load_that_a_save_interrupts_gets_one_whole_model(before, renames, tmp_path, monkeypatch):
+    folder, models = tmp_path / "model", [tiny(class_names=list(n)) for n in ("abcde", "vwxyz")]
+    models[0].save_pretrained(folder)
+    later = snapshots_of_save(models[1], shutil.copytree(folder, tmp_path / "next"), monkeypatch)
+    read = getattr(_folder, before)
+
+    def overtaken(path):
+        monkeypatch.setattr(_folder, before, read)
+        shutil.rmtree(folder)
+        later[2 * renames - 1].rename(folder)
+        return read(path)
+
+    monkeypatch.setattr(_folder, before, overtaken)
+    assert_holds(folder, models[renames - 1])
+
+
+@pytest.mark.parametrize("config", ['{"model_type": "vit"}', '{"format_version": 1}', "a: 1", None])
+def test_the_files_of_another_program_are_not_replaced(config, tmp_path):
+    if config is not None:
+        (tmp_path / "config.json").write_text(config)
+    save_file({"weight": torch.ones(1)}, tmp_path / "model.safetensors")
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match="not written by mlcls"):
+        tiny().save_pretrained(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_drive_that_refuses_chmod_takes_a_save(saved, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "chmod", refuse)
+    (model := tiny()).save_pretrained(saved)
+    assert_holds(saved, model)
+
+
+def test_a_loaded_model_does_not_depend_on_its_file(tmp_path):
+    model = tiny("ml_gcn", hidden=8, graph=torch.rand(5, 5))
+    model.thresholds, model.calibration = torch.ones(5), Calibration(torch.ones(5), torch.ones(5))
+    model.save_pretrained(tmp_path)
+    loaded, path = Classifier.from_pretrained(tmp_path), tmp_path / "model.safetensors"
+    with path.open("r+b") as file:  # as cp does
+        file.write(bytes(path.stat().st_size))
+    assert torch.cat([loaded.thresholds, loaded.calibration.scale, loaded.calibration.bias]).all()
+    assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)

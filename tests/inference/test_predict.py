@@ -1,19 +1,18 @@
-"""From photos to labels, and from a model to the Hub."""
+"""From photos to labels."""
 
-import re
-from pathlib import Path
-from unittest import mock
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from torch import nn
+from torch.testing import assert_close
 
 import mlcls
 from mlcls import Classifier, create_head
-from mlcls.metrics import Calibration, multilabel_metrics, predict_labels, tune_thresholds
+from mlcls.metrics import Calibration, predict_labels, tune_thresholds
 from tests.model.saves import FORMAT_1, config_of, round_trip, tiny
 
 NAMES = ["cat", "dog", "sofa", "NA", "007"]
@@ -23,14 +22,6 @@ PIXELS = np.random.default_rng(0).integers(256, size=(32, 64, 3), dtype=np.uint8
 @pytest.fixture
 def model():
     return tiny(class_names=NAMES, prior=0.5)
-
-
-@pytest.fixture
-def photos(tmp_path):
-    rng, paths = np.random.default_rng(1), [tmp_path / f"{number}.png" for number in range(7)]
-    for path in paths:
-        Image.fromarray(rng.integers(256, size=(3, 5, 3), dtype=np.uint8)).save(path)
-    return paths
 
 
 def logits_of(model, photos):
@@ -50,7 +41,7 @@ def test_predict_gives_the_decisions_that_the_metrics_judge(model, photos, tmp_p
     logits = logits_of(model, photos)
     targets = logits > logits.median(0).values
     assert_same_labels(model.predict(photos), predict_labels(logits, NAMES))
-    model.thresholds = tune_thresholds(logits, targets)
+    model.thresholds = tune_thresholds(logits, targets, shrink=False)
     loaded = round_trip(model, tmp_path / "model").to(device)
     assert loaded.thresholds.equal(model.thresholds)
     mixed = [str(photos[0]), Image.open(photos[1]), *photos[2:]]
@@ -159,32 +150,88 @@ def test_mistakes_are_named(model, photos):
         model.predict(photos)
 
 
-def test_push_to_hub_uploads_a_loadable_model_and_a_card_of_plain_text(model, monkeypatch):
-    model.class_names = ["a|b", "<img src=x>", "```\n# big", "---", "猫"]
-    model.thresholds = torch.arange(5.0)
-    report, uploaded = multilabel_metrics(torch.eye(5), torch.eye(5)), {}
-    hub = mock.create_autospec(huggingface_hub.HfApi)
-    hub.return_value.create_repo.return_value.repo_id = "lab/pets"
+def test_logits_are_the_models_own_and_follow_the_callers_autocast(model, photos, device):
+    expected = logits_of(model, photos)
+    assert_close(model.to(device).predict_logits(photos, batch_size=3), expected, atol=1e-3, rtol=0)
+    assert model.predict_logits([]).shape == (0, 5)
+    with torch.autocast(device.type, torch.bfloat16):
+        coarse = model.predict_logits(photos)
+    assert coarse.dtype == torch.float32
+    assert 1e-4 < (coarse - expected).abs().max() < 0.3
 
-    def upload(*, repo_id, folder_path, commit_message):
-        uploaded["card"] = Path(folder_path, "README.md").read_text("utf-8")
-        uploaded["model"] = Classifier.from_pretrained(folder_path)
-        return mock.Mock(commit_url=f"{repo_id}/commit/1")
 
-    hub.return_value.upload_folder.side_effect = upload
-    monkeypatch.setattr(huggingface_hub, "HfApi", hub)
-    assert model.push_to_hub("pets", metrics=report, private=True) == "lab/pets/commit/1"
-    hub.return_value.create_repo.assert_called_once_with("pets", private=True, exist_ok=True)
-    assert uploaded["model"].class_names == model.class_names
-    card = huggingface_hub.ModelCard(uploaded["card"])
-    assert card.data.library_name == "mlcls"
-    for fact in [
-        '"lab/pets"',
-        "[3, 32, 64]",
-        '100.0  "mAP"',
-        '"猫"  above a logit of 4',
-        "<img src=x>",
-    ]:
-        assert fact in card.text
-    markup = re.sub(r"^```\w+\n.*?^```$", "", card.text, flags=re.S | re.M)
-    assert not re.search(r"img|big|a\|b|```", markup)
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_a_skipped_photo_costs_one_row_and_is_named(batch_size, model, photos, tmp_path):
+    (damaged := tmp_path / "damaged.jpg").write_text("<html>")
+    mixed, failures = [damaged, *photos[:2], tmp_path / "missing.jpg", photos[2]], []
+    options = {"batch_size": batch_size, "progress": False}
+    with pytest.warns(UserWarning, match="skipped") as caught:
+        first, *pair, fourth, last = model.predict(mixed, on_error="skip", **options)
+    assert first is fourth is None
+    assert_same_labels([*pair, last], model.predict(photos[:3]))
+    assert "damaged.jpg" in str(caught[0].message)
+    assert "missing.jpg" in str(caught[1].message)
+
+    options["on_error"] = lambda photo, error: failures.append((photo, type(error)))
+    logits = model.predict_logits(mixed, **options)
+    assert failures == [(damaged, OSError), (mixed[3], FileNotFoundError)]
+    assert logits[[0, 3]].isnan().all()
+    assert_close(logits[[1, 2, 4]], logits_of(model, photos[:3]))
+    assert model.predict_logits([damaged], **options).isnan().tolist() == [[True] * 5]
+    located = model.locate(mixed, scales=[1], refine=False, **options)
+    assert [found is None for found in located] == [True, False, False, True, False]
+    with pytest.raises(ValueError, match="did you mean 'skip'"):
+        model.predict(mixed, on_error="Skip")
+
+
+def test_large_images_from_a_generator_are_freed_one_by_one(model):
+    made, alive = [], []
+
+    def images():
+        for _ in range(6):
+            alive.append(sum(reference() is not None for reference in made))
+            made.append(weakref.ref(image := Image.new("RGB", (200, 100))))
+            yield image
+
+    assert len(model.predict(images(), batch_size=6)) == 6
+    assert max(alive) == 1
+
+
+def test_a_model_in_eval_mode_never_leaves_it(model, photos, monkeypatch, tmp_path):
+    model.eval().thresholds = torch.zeros(5)
+    switched, assign = [], nn.Module.__setattr__
+
+    def watching(module, name, value):
+        if name == "training" and value and module in own:
+            switched.append(module)
+        assign(module, name, value)
+
+    own = set(model.modules())
+    monkeypatch.setattr(nn.Module, "__setattr__", watching)
+    model.predict(photos)
+    model.locate(photos[:1])
+    model.encode(photos)
+    model.save_pretrained(tmp_path / "model")
+    assert not switched
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_threads_can_share_a_model(training, model, photos):
+    expected = [model.predict([photo], progress=False) for photo in photos]
+    state = {key: value.clone() for key, value in model.train(training).state_dict().items()}
+    with ThreadPoolExecutor(8) as threads:
+        answers = threads.map(lambda photo: model.predict([photo], progress=False), photos * 8)
+        assert list(answers) == expected * 8
+    assert {module.training for module in model.modules()} == {training}
+    assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+def test_augmentation_sees_the_whole_photo_before_the_resizing(model, photos):
+    sizes = []
+
+    def mirror(image):
+        sizes.append(image.size)
+        return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+
+    assert_close(model.transform(mirror)(photos[0]), model.transform()(photos[0]).flip(-1))
+    assert sizes == [(5, 3)]
