@@ -1,17 +1,12 @@
 """Checks of shapes and options. Errors say what was expected, what came and the likely fix."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
-from functools import wraps
 from os import PathLike
-from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 from torch import Tensor
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 def check_shape(name: str, tensor: Tensor, *shape: int | str, hint: str = "") -> None:
@@ -70,7 +65,7 @@ def check_sizes(**sizes: int) -> None:
 
 
 def checked_class_names(
-    class_names: Iterable[Any],
+    class_names: Iterable[object],
     num_classes: int | None = None,
     *,
     to_show: bool = False,
@@ -107,23 +102,3 @@ def checked_class_names(
 
 def repeated(names: Iterable[str]) -> list[str]:
     return [name for name, count in Counter(names).items() if count > 1]
-
-
-def also_spelled(
-    **spellings: str,
-) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """Keep accepting the keywords of earlier releases, given as `old="new"`."""
-
-    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-        @wraps(function)
-        def respelled(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            for old, new in spellings.items():
-                if old in kwargs:
-                    if new in kwargs:
-                        raise TypeError(f"expected {new} or its older spelling {old}, got both")
-                    kwargs[new] = kwargs.pop(old)
-            return function(*args, **kwargs)
-
-        return respelled
-
-    return decorate
