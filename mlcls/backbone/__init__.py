@@ -1,13 +1,18 @@
 """All that is known about the models of timm and transformers: layout, probing and freezing."""
 
 from mlcls.backbone._backbone import Backbone, inner_backbone
-from mlcls.backbone._insertion import insert_fused_attention
+from mlcls.backbone._guards import check_adapters
+from mlcls.backbone._insertion import insert_fused_attention, inserted_attention
+from mlcls.backbone._resizing import at_size
 from mlcls.backbone._sizes import features_for_head, height_and_width
 
 __all__ = [
     "Backbone",
+    "at_size",
+    "check_adapters",
     "features_for_head",
     "height_and_width",
     "inner_backbone",
     "insert_fused_attention",
+    "inserted_attention",
 ]

@@ -1,6 +1,7 @@
 """A model of timm or transformers as a source of NCHW feature maps."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields, replace
 from itertools import groupby
 from statistics import fmean
@@ -11,13 +12,23 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_shape, check_sizes
 from mlcls.backbone import _timm, _transformers
+from mlcls.backbone._guards import (
+    check_adapters,
+    is_frozen_at_random,
+    mark_as_random,
+    trainable_adapters,
+)
+from mlcls.backbone._library import Library, refuse_options
 from mlcls.backbone._sizes import Size, SizesSeen, height_and_width
 from mlcls.backbone.depth import depths, hold_frozen
+from mlcls.backbone.mending import deterministic_resampling
 from mlcls.backbone.probing import (
     LOST_LAYERS,
     Removed,
     drop_unused,
     empty_caches,
+    evaluating,
+    in_trial,
     probing,
     sample_image,
     tracing,
@@ -55,8 +66,8 @@ def _view(name: str) -> property:
     def get(backbone: "Backbone") -> object:
         return _Resizing(backbone) if name == "resizing" else getattr(backbone.preprocessing, name)
 
-    def change(backbone: "Backbone", value: Any) -> None:
-        changes = dict(value) if name == "resizing" else {name: value}
+    def change(backbone: "Backbone", value: object) -> None:
+        changes: Any = value if name == "resizing" else {name: value}
         backbone.preprocessing = replace(backbone.preprocessing, **changes)
         backbone._sizes_seen.chosen |= name == "input_size"
 
@@ -74,14 +85,16 @@ class Backbone(nn.Module):
         model_or_name: A name for `timm.create_model`, `"transformers:owner/name"`, or a model of
             either library. A model is copied, with its weights, device, precision and frozen
             parameters; the original stays as it is.
-        pretrained: Load the pretrained weights for the name.
+        pretrained: Load the pretrained weights for the name. If it is left out, the weights are
+            random and must not be frozen; `False` says that random weights are meant.
         img_size: The side, or height and width, of the images. Models with a fixed input size
             are built for it; the others only report it as `input_size`.
         num_stages: How many maps to give: one per stage, or evenly spaced blocks if the model
             has one stage, as a ViT does. A model with fewer gives those it has.
-        embedding: Give the vector that the model's own classifier reads, in place of a map.
+        embedding: Give the model's pooled vector, such as its class token, in place of a map.
         **timm_kwargs: Options for `timm.create_model`, such as `in_chans` or `drop_path_rate`.
-            For transformers: entries of the model's config, `revision`, `token` and the like.
+            For transformers: entries of the model's config, `revision`, `token` and the like, and
+            `image_mean` and `image_std` for a checkpoint without an image processor.
 
     Attributes:
         model: The model, without its classifier.
@@ -112,13 +125,15 @@ class Backbone(nn.Module):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     resizing: Mapping[str, Any]
+    _left_random = False  # by an omitted `pretrained`
+    _adapters_checked = 0
 
     @torch.inference_mode(False)  # the trial run needs autograd
     def __init__(
         self,
         model_or_name: str | nn.Module,
         *,
-        pretrained: bool = False,
+        pretrained: bool | None = None,
         img_size: int | tuple[int, int] | None = None,
         num_stages: int = 1,
         embedding: bool = False,
@@ -134,21 +149,22 @@ class Backbone(nn.Module):
         self.model: Any
         if isinstance(model_or_name, str):
             self._is_timm = not model_or_name.startswith(_transformers.PREFIX)
-            self.model = self._library.create(model_or_name, pretrained, size, timm_kwargs)
-        elif pretrained or timm_kwargs:
-            raise ValueError(
-                f"expected a name with {', '.join(timm_kwargs) or 'pretrained=True'}, got a "
-                "model that is already built; give the option to what builds it instead"
-            )
+            self.model = self._library.create(model_or_name, bool(pretrained), size, timm_kwargs)
+            if pretrained is None and not timm_kwargs.get("checkpoint_path"):
+                self._left_random = True
+                mark_as_random(self.model)
         else:
+            refuse_options(["pretrained=True"] if pretrained else [])
             self._is_timm = not _transformers.owns(model_or_name)
-            self.model = self._library.copy(model_or_name, size)
+            self.model = self._library.copy(model_or_name, size, timm_kwargs)
 
         own = self._library.preprocessing(self.model)
         in_chans, *native_size = own["input_size"]
         height, width = size or native_size
         mean, std = (_per_channel(own[name], in_chans) for name in ("mean", "std"))
-        self._preprocessing = Preprocessing((in_chans, height, width), mean, std)
+        self._preprocessing = Preprocessing(
+            (in_chans, height, width), mean, std, own.get("interpolation", "bilinear")
+        )
         self.num_stages = num_stages
         self.embedding = embedding
         self._sizes_seen = SizesSeen(chosen=size is not None)
@@ -166,16 +182,17 @@ class Backbone(nn.Module):
                 f"expected floating-point images, got {images.dtype}; scale them to [0, 1] and "
                 "normalise them with the backbone's mean and std"
             )
+        self._check_set_up()
         try:
-            outputs = self._outputs(images)
+            with deterministic_resampling():
+                outputs = self._outputs(images)
         except (AssertionError, RuntimeError) as error:
-            size = tuple(images.shape[2:])
-            built_for = self._preprocessing.input_size[1:]
-            if size == built_for or isinstance(error, torch.OutOfMemoryError):
+            size, built_for = tuple(images.shape[2:]), self._preprocessing.input_size[1:]
+            if not self._fails_for_its_size(images, built_for, error):
                 raise
             raise ValueError(
-                f"the backbone was built for images of size {built_for} and failed on "
-                f"{size}: {error}\nIf the size is the cause, build it with img_size={size}. "
+                f"the backbone was built for images of size {built_for} and fails on {size}: "
+                f"{error}\nBuild it with img_size={size}, or choose a multiple of its stride. "
                 "Most ViTs take any multiple of their patch size with dynamic_img_size=True."
             ) from error
         self._sizes_seen.add(images.shape[2], images.shape[3], self.training)
@@ -213,7 +230,7 @@ class Backbone(nn.Module):
         Args:
             trainable: How many stages or blocks go on training, with whatever follows them.
         """
-        _, end = self._depths(coarse=True)
+        _, end = self.depths(coarse=True)
         if isinstance(trainable, bool) or trainable not in range(end + 1):
             raise ValueError(
                 f"expected trainable to be a number of stages or blocks from 0 to {end}, of which "
@@ -237,18 +254,48 @@ class Backbone(nn.Module):
         """Recompute the blocks' activations in the backward pass, to save memory."""
         self._library.set_grad_checkpointing(self.model, enable)
 
+    def depths(self, coarse: bool) -> tuple[dict[nn.Parameter, int], int]:
+        """The layer of each parameter, as timm groups them, and the layer after the last."""
+        return depths(self.model, self._library.group_matcher(self.model, coarse))
+
+    @torch.compiler.assume_constant_result  # so it runs once for each graph, and outside it
+    def _check_set_up(self) -> None:
+        if in_trial.get() or torch.compiler.is_exporting():
+            return
+        if self._left_random and is_frozen_at_random(self.model):
+            raise ValueError(
+                "this backbone is frozen with random weights, since pretrained was left out. Pass "
+                "pretrained=True, load weights, or pass pretrained=False if random ones are meant"
+            )
+        if torch.is_grad_enabled():
+            count = len(trainable_adapters(self))
+            if count != self._adapters_checked:
+                check_adapters(self, lambda: self._outputs(sample_image(self, self._trial_size())))
+                self._adapters_checked = count
+
+    def _fails_for_its_size(self, images: Tensor, other: tuple[int, ...], error: Exception) -> bool:
+        """Whether one of these images fails by itself, while one of the other size passes."""
+
+        def fails(size: tuple[int, ...]) -> bool:
+            image = images.new_zeros(1, images.shape[1], *size)
+            with suppress(AssertionError, RuntimeError), evaluating(self), torch.no_grad():
+                self._outputs(image)
+                return False
+            return True
+
+        if isinstance(error, torch.OutOfMemoryError):
+            return False
+        return fails(images.shape[2:]) and not fails(other)
+
     def _sizes_in_use(self) -> list[Size]:
         return self._sizes_seen.in_use(self._preprocessing.input_size[1:])
 
     @property
-    def _library(self) -> Any:
+    def _library(self) -> Library[Any]:
         return _timm if self._is_timm else _transformers
 
-    def _depths(self, coarse: bool) -> tuple[dict[nn.Parameter, int], int]:
-        return depths(self.model, self._library.group_matcher(self.model, coarse))
-
     def _trains(self, trainable: int) -> dict[nn.Parameter, bool]:
-        depth_of, end = self._depths(coarse=True)
+        depth_of, end = self.depths(coarse=True)
         return {p: trainable > 0 and depth >= end - trainable for p, depth in depth_of.items()}
 
     def _frozen_as_asked(self) -> int | None:
@@ -264,9 +311,8 @@ class Backbone(nn.Module):
         return self._library.maps(self.model, images, self._indices, self._final_is_map)
 
     def _trial_size(self) -> tuple[int, ...]:
-        if max(self.input_size[1:]) <= _LARGEST_TRIAL_SIDE or self._library.has_fixed_size(
-            self.model
-        ):
+        is_small = max(self.input_size[1:]) <= _LARGEST_TRIAL_SIDE
+        if is_small or self._library.has_fixed_size(self.model):
             return self.input_size
         return self.input_size[0], _SMALL_TRIAL_SIDE, _SMALL_TRIAL_SIDE
 
@@ -274,6 +320,7 @@ class Backbone(nn.Module):
         """Run one image to choose the stages, and drop the parameters that do not reach them."""
         size = self._trial_size()
         image = sample_image(self.model, size)
+        self._indices, self._final_is_map = [-1], False  # until the stages are chosen
         with probing(self.model):
             try:
                 if not self.embedding:
@@ -283,10 +330,16 @@ class Backbone(nn.Module):
             except (AssertionError, RuntimeError) as error:
                 if self.embedding and any(isinstance(module, Removed) for module in called):
                     raise ValueError(LOST_LAYERS) from error
+                if self._library.has_fixed_size(self.model):  # so no other size can be tried
+                    blames_size = self._sizes_seen.chosen and _is_about_shapes(error)
+                else:
+                    blames_size = self._fails_for_its_size(image, (_SMALL_TRIAL_SIDE,) * 2, error)
+                if not blames_size:
+                    raise
                 raise ValueError(
-                    f"{type(self.model).__name__} failed on a trial image of size {size}: {error}\n"
-                    "If the size is the cause, choose another img_size; most models need a "
-                    "multiple of their stride or window."
+                    f"{type(self.model).__name__} fails on an image of size {size}: {error}\n"
+                    "Please choose another img_size; most models need a multiple of their stride "
+                    "or window."
                 ) from error
         if self.embedding:
             if any(isinstance(module, Removed) for module in called):
@@ -317,6 +370,10 @@ def inner_backbone(trunk: nn.Module) -> Backbone | None:
     """The `Backbone` that a trunk is or, like the wrappers of peft and `torch.compile`, holds."""
     found = [module for module in trunk.modules() if isinstance(module, Backbone)]
     return found[0] if len(found) == 1 else None
+
+
+def _is_about_shapes(error: Exception) -> bool:
+    return isinstance(error, AssertionError) or "size" in str(error) or "shape" in str(error)
 
 
 def _per_channel(values: tuple[float, ...], in_chans: int) -> tuple[float, ...]:

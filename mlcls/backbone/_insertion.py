@@ -1,20 +1,24 @@
 """Fused attention put into a model that already exists."""
 
+from contextlib import ExitStack
+from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
 from timm.models import get_model_input_config
 from torch import Tensor, nn
 
-from mlcls.backbone._backbone import Backbone
+from mlcls.backbone._backbone import inner_backbone
 from mlcls.backbone.probing import probing, sample_image
 from mlcls.layers.fused_attention import FusedAttention, Gate
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
 
 def insert_fused_attention(model: Model, *, gate: Gate = "2sigmoid") -> Model:
-    """Add `FusedAttention` after every residual block of a ResNet-style model, in place.
+    """Add `FusedAttention` to a CNN, in place: after each residual block, or else each stage.
 
     With the default gate the model's output does not change. Its state dict keeps every key, and
     gains two for each block under `<block>.fused_attention`. Call this before making the optimiser.
@@ -22,6 +26,7 @@ def insert_fused_attention(model: Model, *, gate: Gate = "2sigmoid") -> Model:
     Args:
         model: A timm or torchvision model, a `Backbone` or a `Classifier`. A residual block is a
             convolutional module with a `downsample` or `shortcut` attribute, and no `blocks`.
+            A stage, as in VGG, is a run of layers whose maps have the same size.
         gate: As for `FusedAttention`. `"sigmoid"` scales each block's output by ¼ at the start.
 
     Returns:
@@ -37,14 +42,15 @@ def insert_fused_attention(model: Model, *, gate: Gate = "2sigmoid") -> Model:
     """
     if inserted_attention(model):
         raise ValueError("expected a model without fused attention, but it is already inserted")
-    widths = _residual_widths(model)
+    trunk: Any = getattr(model, "backbone", model)
+    widths = _convolutions(trunk) and (_residual_widths(trunk) or _stage_widths(trunk))
     if not widths:
         raise ValueError(
-            f"expected a ResNet-style model, but found no convolutional residual block in this "
-            f"{type(model).__name__}; place mlcls.layers.FusedAttention in it yourself"
+            f"expected a ResNet-style or VGG-style model, but this {type(model).__name__} has no "
+            "convolutional blocks or stages; place mlcls.layers.FusedAttention in it yourself"
         )
     for block, channels in widths.items():
-        weight = next(block.parameters())
+        weight = next(block.parameters(), next(trunk.parameters()))
         attention = FusedAttention(channels, gate=gate, device=weight.device, dtype=weight.dtype)
         # A hook rather than a wrapper, which would rename the block's parameters.
         block.add_module("fused_attention", attention.train(block.training))
@@ -61,32 +67,63 @@ def inserted_attention(model: nn.Module) -> list[FusedAttention]:
     ]
 
 
-def _attend(block: Any, inputs: object, output: Tensor) -> Tensor:
-    return block.fused_attention(output)
+def _attend(block: nn.Module, inputs: object, output: Tensor) -> Tensor:
+    return block.get_submodule("fused_attention")(output)
 
 
-def _residual_widths(model: nn.Module) -> dict[nn.Module, int]:
-    """The residual blocks and the widths of their outputs, read from a trial run."""
-    trunk: Any = getattr(model, "backbone", model)
+def _residual_widths(trunk: nn.Module) -> dict[nn.Module, int]:
     blocks = [module for module in trunk.modules() if module is not trunk and _is_block(module)]
-    if not blocks:
-        return {}
-    widths = {}
-
-    def record(block: nn.Module, inputs: object, output: Any) -> None:
-        is_map = isinstance(output, Tensor) and output.ndim == 4
+    return {
+        block: shape[1]
+        for block, shape in _map_shapes(trunk, blocks, _input_size(trunk))
         # Channels-first if the second axis is as wide as one of the block's convolutions.
-        if is_map and any(conv.out_channels == output.shape[1] for conv in _convolutions(block)):
-            widths[block] = output.shape[1]
+        if any(conv.out_channels == shape[1] for conv in _convolutions(block))
+    }
 
-    hooks = [block.register_forward_hook(record) for block in blocks]
-    try:
-        with probing(trunk), torch.no_grad():
-            trunk(sample_image(trunk, _input_size(trunk)))
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return widths
+
+def _stage_widths(trunk: nn.Module) -> dict[nn.Module, int]:
+    """The last layer of each stage that has weights. A model of one stage, a ViT, has none."""
+    model = backbone.model if (backbone := inner_backbone(trunk)) else trunk
+    channels, height, width = _input_size(trunk)
+    if not get_model_input_config(model)["fixed_input_size"]:
+        height = width = 224  # so that a saved model finds the same stages at any img_size
+    calls = [
+        (layer, shape)
+        for layer, shape in _map_shapes(trunk, _layers(model), (channels, height, width))
+        # Neither pooled nor channels-last: it has the image's proportions, but for rounding.
+        if shape[2] > 1 and abs(shape[2] * width - shape[3] * height) < 2 * max(height, width)
+    ]
+    layers = [layer for layer, _ in calls]
+    unshared = [(layer, shape) for layer, shape in calls if layers.count(layer) == 1]
+    stages = [list(run) for _, run in groupby(unshared, lambda call: call[1][2:])]
+    ends = [run[-1] for run in stages if any(list(layer.parameters()) for layer, _ in run)]
+    return {layer: shape[1] for layer, shape in ends} if len(ends) > 1 else {}
+
+
+def _layers(model: nn.Module) -> list[nn.Module]:
+    """A model's parts, with whatever only lines up other parts taken apart."""
+    layers = []
+    for part in model.children():
+        lines_up = isinstance(part, _CONTAINERS) or hasattr(part, "stages")
+        layers += _layers(part) if lines_up else [part]
+    return layers
+
+
+def _map_shapes(
+    trunk: nn.Module, layers: list[nn.Module], size: tuple[int, ...]
+) -> list[tuple[nn.Module, torch.Size]]:
+    """Each call of these layers that gives a map in a trial run, in order."""
+    calls = []
+
+    def record(layer: nn.Module, inputs: object, output: object) -> None:
+        if isinstance(output, Tensor) and output.ndim == 4:
+            calls.append((layer, output.shape))
+
+    with ExitStack() as hooks, probing(trunk), torch.no_grad():
+        for layer in set(layers):
+            hooks.enter_context(layer.register_forward_hook(record))
+        trunk(sample_image(trunk, size))
+    return calls
 
 
 def _is_block(module: nn.Module) -> bool:
@@ -100,8 +137,8 @@ def _convolutions(module: nn.Module) -> list[nn.Conv2d]:
 
 
 def _input_size(model: nn.Module) -> tuple[int, ...]:
-    if isinstance(model, Backbone):
-        return model._trial_size()
+    if backbone := inner_backbone(model):
+        return backbone._trial_size()
     if hasattr(model, "pretrained_cfg"):
         return get_model_input_config(model)["input_size"]
     return _convolutions(model)[0].in_channels, 224, 224

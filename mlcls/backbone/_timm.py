@@ -1,4 +1,4 @@
-"""How to build, run and describe a timm model. `_transformers` has the same functions."""
+"""How to build, run and describe a timm model. It is a `Library`."""
 
 import math
 from collections.abc import Sequence
@@ -13,9 +13,11 @@ from timm.data import resolve_model_data_config
 from timm.models import get_model_args, get_model_input_config, resolve_model_input_args
 from torch import Tensor, nn
 
+from mlcls.backbone._library import refuse_options
 from mlcls.backbone._sizes import Size
-from mlcls.backbone.depth import plain_name
-from mlcls.backbone.layout import is_shuffled, to_nchw
+from mlcls.backbone.depth import Matcher, plain_name
+from mlcls.backbone.layout import TimmModel, is_shuffled, to_nchw
+from mlcls.backbone.mending import mend_timm
 
 # Options with which timm would read, fetch or place something, rather than shape the model.
 _LOADER_PREFIXES = ("pretrained", "checkpoint", "cache_dir", "model_", "device", "dtype")
@@ -34,6 +36,7 @@ def create(name: str, pretrained: bool, size: Size | None, options: dict[str, An
             f"expected a name from timm.list_models(), got {name!r}"
             + (f"; did you mean {nearest[0]!r}?" if nearest else "")
         )
+    given = options
     try:  # This passes the size on only to the models that take one.
         options = resolve_model_input_args(name, {"img_size": size}, **options)
     except (KeyError, ValueError) as error:
@@ -49,19 +52,23 @@ def create(name: str, pretrained: bool, size: Size | None, options: dict[str, An
     try:
         model = timm.create_model(pretrained=pretrained, **options)
     except AssertionError as error:  # often bare, as when MViT is given two different sides
-        if "img_size" not in options:
+        if size is None or "img_size" not in options:
             raise
+        create(name, False, None, given)  # An error that remains is not the size's fault.
         raise ValueError(
-            f"timm cannot build {name} with these options: {error!r}\nIf the size is the cause, "
-            f"choose another img_size than {size}; some models need a square."
+            f"timm cannot build {name} for images of size {size}: {error!r}\nPlease choose another "
+            "img_size; some models need a square."
         ) from error
     _check_usable(model)
+    mend_timm(model)
     return model
 
 
-def copy(model: nn.Module, size: Size | None) -> nn.Module:
+def copy(model: TimmModel, size: Size | None, options: dict[str, Any]) -> nn.Module:
+    refuse_options(list(options))
     _check_usable(model)
-    twin: Any = deepcopy(model)
+    twin = deepcopy(model)
+    mend_timm(twin)
     built_for = get_model_input_config(twin)
     if size and built_for["fixed_input_size"] and size != built_for["input_size"][1:]:
         if not hasattr(twin, "set_input_size"):
@@ -77,9 +84,8 @@ def _check_usable(model: nn.Module) -> None:
     if not hasattr(model, "forward_intermediates"):
         raise TypeError(
             f"expected a name, or a whole model of timm or transformers, got "
-            f" {type(model).__name__}, which has "
-            "no forward_intermediates. Build it without features_only or, for any other trunk, "
-            "use Classifier(trunk, create_head(...))"
+            f"{type(model).__name__}, which has no forward_intermediates. Build it without "
+            "features_only or, for any other trunk, use Classifier(trunk, create_head(...))"
         )
     if getattr(getattr(model, "patch_drop", None), "prob", 0):
         raise ValueError(
@@ -87,22 +93,20 @@ def _check_usable(model: nn.Module) -> None:
         )
 
 
-def preprocessing(model: Any) -> dict[str, Any]:
-    """The model's own `input_size`, `mean` and `std`."""
+def preprocessing(model: TimmModel) -> dict[str, Any]:
     size = get_model_input_config(model)["input_size"]
     return resolve_model_data_config(model) | {"input_size": size}
 
 
-def has_fixed_size(model: Any) -> bool:
+def has_fixed_size(model: TimmModel) -> bool:
     return get_model_input_config(model)["fixed_input_size"]
 
 
-def stride(model: Any) -> int:
+def stride(model: TimmModel) -> int:
     return model.feature_info[-1]["reduction"]
 
 
-def survey(model: Any, image: Tensor) -> tuple[list[object], bool]:
-    """The shape of every intermediate, and whether the model's final features are a map too."""
+def survey(model: TimmModel, image: Tensor) -> tuple[list[object], bool]:
     final, stages = model.forward_intermediates(image)
     final_is_map = _covers_grid(final, stages[-1])
     if final_is_map and not image.is_meta and is_shuffled(model, final, stages):
@@ -113,23 +117,24 @@ def survey(model: Any, image: Tensor) -> tuple[list[object], bool]:
     return [stage.shape for stage in stages], final_is_map
 
 
-def maps(model: Any, images: Tensor, indices: Sequence[int], final_is_map: bool) -> list[Tensor]:
-    """These stages, with the final features in place of the last, which may stop short."""
+def maps(
+    model: TimmModel, images: Tensor, indices: Sequence[int], final_is_map: bool
+) -> list[Tensor]:
     final, stages = model.forward_intermediates(images, indices=indices, norm=not final_is_map)
     if not final_is_map:  # the last stage stands in for them, with the final norm
         return stages
     return [*stages[:-1], to_nchw(model, final, stages[-1].shape[2:])]
 
 
-def embedding(model: Any, images: Tensor) -> Tensor:
+def embedding(model: TimmModel, images: Tensor) -> Tensor:
     return model.forward_head(model.forward_features(images), pre_logits=True)
 
 
-def drop_pooling(model: Any) -> None:
+def drop_pooling(model: TimmModel) -> None:
     """`maps` never runs it, so `drop_unused` finds it."""
 
 
-def group_matcher(model: Any, coarse: bool) -> Any:
+def group_matcher(model: TimmModel, coarse: bool) -> Matcher:
     # MetaFormer, PiT and CSATv2 have none, and RDNet no coarse one, so their stages serve.
     with suppress(AttributeError, AssertionError):
         return model.group_matcher(coarse=coarse)
@@ -144,15 +149,15 @@ def group_matcher(model: Any, coarse: bool) -> Any:
     return depth
 
 
-def no_weight_decay(model: Any) -> set[str]:
+def no_weight_decay(model: TimmModel) -> set[str]:
     return set()  # The model lists them itself.
 
 
-def set_grad_checkpointing(model: Any, enable: bool) -> None:
+def set_grad_checkpointing(model: TimmModel, enable: bool) -> None:
     model.set_grad_checkpointing(enable)
 
 
-def describe(model: Any) -> tuple[str, dict[str, Any]]:
+def describe(model: TimmModel) -> tuple[str, dict[str, Any]]:
     """The name in timm's own registry, also for a model from the Hub, and its options."""
     source = getattr(model, "pretrained_cfg", {})
     if "architecture" not in source:
@@ -168,7 +173,6 @@ def describe(model: Any) -> tuple[str, dict[str, Any]]:
 
 
 def rebuild(name: str, options: dict[str, Any], preprocessing: dict[str, Any]) -> nn.Module:
-    """The model of an untrusted description, which can name no file and no download."""
     if any(mark in name for mark in ":/\\") or not timm.is_model(name):
         raise ValueError(f"expected an architecture of timm {timm.__version__}, got {name!r}")
     refused = [
@@ -186,7 +190,7 @@ def rebuild(name: str, options: dict[str, Any], preprocessing: dict[str, Any]) -
     return model
 
 
-def _covers_grid(final: Any, last_stage: Tensor) -> bool:
+def _covers_grid(final: object, last_stage: Tensor) -> bool:
     """False for PiT, which ends in a class token, and for CrossViT's list of branches."""
     if not isinstance(final, Tensor):
         return False

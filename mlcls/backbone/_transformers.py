@@ -1,10 +1,15 @@
-"""How to build, run and describe a model of transformers. `_timm` has the same functions."""
+"""How to build, run and describe a model of transformers. It is a `Library`."""
 
+import logging
+import threading
 import warnings
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import Any, NamedTuple
+from functools import partial
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from timm.data import (
     IMAGENET_DEFAULT_MEAN,
@@ -13,9 +18,18 @@ from timm.data import (
     OPENAI_CLIP_STD,
 )
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from mlcls.backbone._library import refuse_options
 from mlcls.backbone._sizes import Size
+from mlcls.backbone.depth import Matcher
+from mlcls.backbone.mending import mend_transformers
 from mlcls.backbone.probing import LOST_LAYERS
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+Model: TypeAlias = "PreTrainedModel"
 
 PREFIX = "transformers:"
 
@@ -23,6 +37,9 @@ _IMAGENET = IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 _HALVES = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
 _DOWNLOAD_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 _WEIGHT_OPTIONS = ("attn_implementation", "dtype")
+_STATISTICS = ("image_mean", "image_std")
+# In the order of Pillow's numbers, by which an image processor names them.
+_INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 _POSITIONS = ("cls_token", "register_tokens", "position_embeddings", "position_embedding.weight")
 
 
@@ -31,6 +48,7 @@ class _Family(NamedTuple):
     statistics: tuple[tuple[float, ...], tuple[float, ...]]
     # Whether it must be asked to resample its positions for another image size.
     asks_to_resample: bool = False
+    interpolation: str = "bicubic"
 
 
 # By `config.model_type`. A saved config chooses among these, and can name no other class.
@@ -39,11 +57,14 @@ _FAMILIES = {
     "convnext": _Family("ConvNextModel", _IMAGENET),
     "dinov2": _Family("Dinov2Model", _IMAGENET),
     "dinov2_with_registers": _Family("Dinov2WithRegistersModel", _IMAGENET),
-    "dinov3_vit": _Family("DINOv3ViTModel", _IMAGENET),
+    "dinov3_vit": _Family("DINOv3ViTModel", _IMAGENET, interpolation="bilinear"),
     "resnet": _Family("ResNetModel", _IMAGENET),
     "siglip_vision_model": _Family("SiglipVisionModel", _HALVES, True),
-    "vit": _Family("ViTModel", _HALVES, True),
+    "vit": _Family("ViTModel", _HALVES, True, "bilinear"),
 }
+
+# While a thread runs `maps`, `_kept.states` collects the output of every block.
+_kept = threading.local()
 
 
 def owns(model: nn.Module) -> bool:
@@ -52,14 +73,15 @@ def owns(model: nn.Module) -> bool:
 
 
 def create(name: str, pretrained: bool, size: Size | None, options: dict[str, Any]) -> nn.Module:
-    name = name.removeprefix(PREFIX)
-    source = {key: options[key] for key in _DOWNLOAD_OPTIONS if key in options}
-    weights = {"dtype": torch.get_default_dtype()}
-    weights |= {key: options[key] for key in _WEIGHT_OPTIONS if key in options}
+    name, changes = name.removeprefix(PREFIX), dict(options)
+    source, weights, statistics = (
+        {key: changes.pop(key) for key in keys if key in changes}
+        for keys in (_DOWNLOAD_OPTIONS, _WEIGHT_OPTIONS, _STATISTICS)
+    )
+    weights.setdefault("dtype", torch.get_default_dtype())
     config = _package().AutoConfig.from_pretrained(name, trust_remote_code=False, **source)
     config = getattr(config, "vision_config", config)
     cls = _model_class(config.model_type)
-    changes = {key: value for key, value in options.items() if key not in source | weights}
     if unknown := [key for key in changes if key not in _architecture(config)]:
         raise TypeError(
             f"expected options of {type(config).__name__} "
@@ -67,37 +89,61 @@ def create(name: str, pretrained: bool, size: Size | None, options: dict[str, An
         )
     config.update(changes)
     if pretrained:
-        model, report = cls.from_pretrained(
-            name, config=config, output_loading_info=True, **source, **weights
-        )
-        unread = ("pooler.", "embeddings.mask_token")
-        if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unread)):
-            raise ValueError(f"expected weights for every layer, but {name} lacks {missing[:5]}")
+        model = load(cls, name, config=config, **source, **weights)
     else:
         model = cls._from_config(config, **weights)
-    return _prepared(model, name, source)
+    model.preprocessing = _published_preprocessing(config, name, source, statistics, pretrained)
+    return _prepared(model)
 
 
-def copy(model: Any, size: Size | None) -> nn.Module:
+def load(cls: type[Model], name: str, **options: Any) -> Model:
+    """`from_pretrained`, which needs every weight and does not list those of other towers."""
+
+    def is_no_table(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(is_no_table)
+    try:
+        model, report = cls.from_pretrained(
+            name, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
+    finally:
+        logger.removeFilter(is_no_table)
+    unread = ("pooler.", "embeddings.mask_token")
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unread)):
+        raise ValueError(f"expected weights for every layer, but {name} lacks {missing[:5]}")
+    if misshapen := sorted(key for key, *_ in report["mismatched_keys"]):
+        raise ValueError(
+            f"expected options that fit the weights of {name}, but {misshapen[:5]} have other "
+            "shapes there; leave out the options that change a layer's size"
+        )
+    return model
+
+
+def copy(model: Model, size: Size | None, options: dict[str, Any]) -> nn.Module:
     """The vision model alone, from within a classifier or beside a text tower if need be."""
+    refuse_options([key for key in options if key not in _STATISTICS])
     config = getattr(model.config, "vision_config", model.config)
     cls = _model_class(config.model_type)
     vision = next((part for part in model.modules() if isinstance(part, cls)), None)
     if vision is None:
         raise TypeError(f"expected a model that holds a {cls.__name__}, got {type(model).__name__}")
-    return _prepared(deepcopy(vision), model.name_or_path, {})
+    twin = deepcopy(vision)
+    if options or not hasattr(twin, "preprocessing"):
+        twin.preprocessing = _published_preprocessing(config, model.name_or_path, {}, options, True)
+    return _prepared(twin)
 
 
-def preprocessing(model: Any) -> dict[str, Any]:
-    """The model's own `input_size`, `mean` and `std`."""
+def preprocessing(model: Model) -> dict[str, Any]:
     return model.preprocessing
 
 
-def has_fixed_size(model: Any) -> bool:
+def has_fixed_size(model: Model) -> bool:
     return False
 
 
-def stride(model: Any) -> int:
+def stride(model: Model) -> int:
     config = model.config
     if not hasattr(config, "depths"):
         return config.patch_size
@@ -105,18 +151,25 @@ def stride(model: Any) -> int:
     return getattr(config, "patch_size", 4) * 2**halvings
 
 
-def survey(model: Any, image: Tensor) -> tuple[list[object], bool]:
-    """For every hidden state, a mark that those of one stage share. The last is always a map."""
-    config = model.config
-    if hasattr(config, "depths"):
-        return list(range(len(config.depths))), True
-    return ["block"] * config.num_hidden_layers, True
+def survey(model: Model, image: Tensor) -> tuple[list[object], bool]:
+    has_stages = hasattr(model.config, "depths")
+    return [index * has_stages for index in range(len(_blocks(model)))], True
 
 
-def maps(model: Any, images: Tensor, indices: Sequence[int], final_is_map: bool) -> list[Tensor]:
-    """These hidden states, with `last_hidden_state` as the last, each on its grid."""
-    output = _run(model, images, output_hidden_states=len(indices) > 1)
-    states = [*(output.hidden_states[index] for index in indices[:-1]), output.last_hidden_state]
+def maps(model: Model, images: Tensor, indices: Sequence[int], final_is_map: bool) -> list[Tensor]:
+    if len(indices) == 1:
+        states = [_run(model, images).last_hidden_state]
+    else:
+        if not hasattr(model, "keeps_states"):  # `output_hidden_states` would break pickling.
+            model.keeps_states = True
+            for block in _blocks(model):
+                block.register_forward_hook(_keep_state)
+        _kept.states = states = []
+        try:
+            last = _run(model, images).last_hidden_state
+        finally:
+            _kept.states = None
+        states = [*(states[index] for index in indices[:-1]), last]
     if states[-1].ndim == 4:
         return states
     height, width = (side // model.config.patch_size for side in images.shape[2:])
@@ -124,8 +177,8 @@ def maps(model: Any, images: Tensor, indices: Sequence[int], final_is_map: bool)
     return [state[:, -height * width :].mT.unflatten(2, (height, width)) for state in states]
 
 
-def embedding(model: Any, images: Tensor) -> Tensor:
-    output = _run(model, images, output_hidden_states=False)
+def embedding(model: Model, images: Tensor) -> Tensor:
+    output = _run(model, images)
     if model.config.model_type == "vit":  # as ViTForImageClassification, which has no pooler
         return output.last_hidden_state[:, 0]
     if output.pooler_output is None:
@@ -133,14 +186,14 @@ def embedding(model: Any, images: Tensor) -> Tensor:
     return output.pooler_output.flatten(1)
 
 
-def drop_pooling(model: Any) -> None:
+def drop_pooling(model: Model) -> None:
     """Take out SigLIP's attention pool, which would run on every image for nothing."""
     if getattr(model, "use_head", False):
         model.use_head = model.config.vision_use_head = False
         del model.head
 
 
-def group_matcher(model: Any, coarse: bool) -> Any:
+def group_matcher(model: Model, coarse: bool) -> Matcher:
     """Layers as timm groups them: the stem, each block or stage, and the final norm."""
     stage = r"^encoder\.stages\.(\d+)"
     blocks: list[tuple[str, Any]] = [(r"^(?:encoder\.|model\.)?layers?\.(\d+)", None)]
@@ -150,32 +203,37 @@ def group_matcher(model: Any, coarse: bool) -> Any:
     return {"stem": r"^embed|^pre_layrnorm", "blocks": blocks}
 
 
-def no_weight_decay(model: Any) -> set[str]:
+def no_weight_decay(model: Model) -> set[str]:
     return {name for name, _ in model.named_parameters() if name.endswith(_POSITIONS)}
 
 
-def set_grad_checkpointing(model: Any, enable: bool) -> None:
-    if enable:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-    else:
-        model.gradient_checkpointing_disable()
+def set_grad_checkpointing(model: Model, enable: bool) -> None:
+    if hasattr(model.config, "depths"):  # transformers cannot do it for its CNNs.
+        for block in (block for stage in _blocks(model) for block in stage.layers):
+            vars(block).pop("forward", None)
+            if enable:
+                block.forward = partial(checkpoint, type(block).forward, block, use_reentrant=False)
+        return
+    # The second name is that of transformers 5.17.
+    kind = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    getattr(model, f"{kind}_checkpointing_{'enable' if enable else 'disable'}")()
 
 
-def describe(model: Any) -> tuple[str, dict[str, Any]]:
+def describe(model: Model) -> tuple[str, dict[str, Any]]:
     return PREFIX + model.config.model_type, _architecture(model.config)
 
 
 def rebuild(name: str, options: dict[str, Any], preprocessing: dict[str, Any]) -> nn.Module:
-    """The model of an untrusted description. Keys that choose code, such as kernels, go unread."""
+    """Keys that choose code, such as kernels, go unread."""
     cls = _model_class(name.removeprefix(PREFIX))
     known = {*_architecture(cls.config_class()), "vision_use_head"}
     config = cls.config_class(**{key: value for key, value in options.items() if key in known})
     model = cls(config)
     model.preprocessing = preprocessing
-    return _prepared(model, "", {})
+    return _prepared(model)
 
 
-def _package() -> Any:
+def _package() -> ModuleType:
     try:
         import transformers
     except ModuleNotFoundError as error:
@@ -195,7 +253,7 @@ def _model_class(model_type: str) -> Any:
     return getattr(_package(), _FAMILIES[model_type].model_class)
 
 
-def _architecture(config: Any) -> dict[str, Any]:
+def _architecture(config: "PreTrainedConfig") -> dict[str, Any]:
     """The entries that shape a model, without those that all configs have."""
     own = type(config)().to_dict().keys() - _package().PreTrainedConfig().to_dict().keys()
     derived = ("stage_names", "out_features", "out_indices")
@@ -206,40 +264,65 @@ def _architecture(config: Any) -> dict[str, Any]:
     }
 
 
-def _prepared(model: Any, name: str, source: dict[str, Any]) -> nn.Module:
+def _prepared(model: Model) -> nn.Module:
     if model.config.model_type == "vit":
         model.pooler = None  # Most checkpoints lack its weights.
-    if not hasattr(model, "preprocessing"):
-        model.preprocessing = _published_preprocessing(model.config, name, source)
+    mend_transformers(model)
     return model
 
 
-def _published_preprocessing(config: Any, name: str, source: dict[str, Any]) -> dict[str, Any]:
-    """What the checkpoint's image processor says, or else what is usual in its family."""
-    mean, std = _FAMILIES[config.model_type].statistics
-    stated: dict[str, Any] = {}
-    if name:
-        try:
+def _published_preprocessing(
+    config: "PreTrainedConfig",
+    name: str,
+    source: dict[str, Any],
+    statistics: dict[str, Any],
+    trained: bool,
+) -> dict[str, Any]:
+    """What the caller says, or the checkpoint's image processor, or else its family's custom."""
+    family, stated = _FAMILIES[config.model_type], {}
+    mean, std = family.statistics
+    try:
+        if name:
             stated = _package().ImageProcessingMixin.get_image_processor_dict(name, **source)[0]
-        except OSError:
-            warnings.warn(
-                f"found no image processor for {name}, so its mean is taken to be {mean} and its "
-                f"std {std}; if they are not, set the backbone's mean and std",
-                stacklevel=2,
-            )
+            stated = {key: value for key, value in stated.items() if value is not None}
+    except OSError as error:
+        if trained and len(statistics) < 2:
+            raise ValueError(
+                f"found no image processor for {name}, so the normalisation that its weights need "
+                "is unknown. Save the processor beside the weights, or state the values; those "
+                f"usual in this family are backbone_kwargs={{'image_mean': {mean}, 'image_std': "
+                f"{std}}}"
+            ) from error
+        if not statistics:
+            message = f"found no image processor for {name}; its random weights get the usual one"
+            warnings.warn(message, stacklevel=2)
     if stated.get("do_normalize") is False:
-        mean, std = (0.0,), (1.0,)
-    else:
-        mean, std = stated.get("image_mean") or mean, stated.get("image_std") or std
-    mean, std = ((values,) if isinstance(values, int | float) else values for values in (mean, std))
+        stated |= {"image_mean": 0.0, "image_std": 1.0}
+    # The processor's statistics are for pixels from 0 to `top`, and ours for those from 0 to 1.
+    top = 255 * (stated.get("rescale_factor", 1 / 255) if stated.get("do_rescale", True) else 1)
+    mean, std = (
+        np.ravel(statistics.get(key, np.divide(stated.get(key, usual), round(top, 6)))).tolist()
+        for key, usual in zip(_STATISTICS, family.statistics, strict=True)
+    )
     size = stated.get("crop_size") or stated.get("size") or getattr(config, "image_size", 224)
     if isinstance(size, dict):
         size = size.get("shortest_edge") or (size["height"], size["width"])
     sides = (size, size) if isinstance(size, int) else tuple(size)
-    return {"input_size": (config.num_channels, *sides), "mean": mean, "std": std}
+    resample = stated.get("resample", _INTERPOLATIONS.index(family.interpolation))
+    own = {"mean": mean, "std": std, "interpolation": _INTERPOLATIONS[resample]}
+    return own | {"input_size": (config.num_channels, *sides)}
 
 
-def _run(model: Any, images: Tensor, **options: Any) -> Any:
-    if _FAMILIES[model.config.model_type].asks_to_resample:
-        options["interpolate_pos_encoding"] = True
-    return model(images, return_dict=True, **options)
+def _blocks(model: Model) -> nn.ModuleList:
+    """The blocks of a ViT or the stages of a CNN, whatever this release calls them."""
+    return next(module for module in model.modules() if isinstance(module, nn.ModuleList))
+
+
+def _keep_state(block: nn.Module, inputs: object, output: Tensor) -> None:
+    if (states := getattr(_kept, "states", None)) is not None:
+        states.append(output)
+
+
+def _run(model: Model, images: Tensor) -> Any:
+    asks = _FAMILIES[model.config.model_type].asks_to_resample
+    return model(images, return_dict=True, **{"interpolate_pos_encoding": True} if asks else {})

@@ -1,8 +1,21 @@
-"""The layouts in which timm's models give their final features."""
+"""What timm's models offer, and the layouts in which they give their final features."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor, nn
+
+
+class TimmModel(nn.Module):
+    """For annotations: what is used of timm's models, which have no base class of their own."""
+
+    feature_info: list[dict[str, Any]]
+    forward_features: Callable[[Tensor], Tensor]
+    forward_head: Callable[..., Tensor]
+    forward_intermediates: Callable[..., tuple[Tensor, list[Tensor]]]
+    group_matcher: Callable[..., dict[str, Any]]
+    set_grad_checkpointing: Callable[[bool], None]
+    set_input_size: Callable[..., None]
 
 
 def to_nchw(model: nn.Module, features: Tensor, grid: Sequence[int]) -> Tensor:

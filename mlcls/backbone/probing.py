@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from threading import Lock
 
 import torch
@@ -24,6 +25,8 @@ class Removed(nn.Identity):
 # The modules that are in eval mode only for the time being, and how many callers need each so.
 _borrowed: Counter[nn.Module] = Counter()
 _borrowing = Lock()
+# Whether this thread is in a trial run, which no guard against bad set-ups may stop.
+in_trial = ContextVar("in_trial", default=False)
 
 
 @contextmanager
@@ -63,6 +66,7 @@ def probing(model: nn.Module) -> Iterator[None]:
     """Run a model in eval mode and in its own precision, and leave no trace of that."""
     with ExitStack() as stack:
         stack.enter_context(evaluating(model))
+        stack.callback(in_trial.reset, in_trial.set(True))
         # Layers draw nothing in eval mode, so the GPUs' generators need no waking.
         stack.enter_context(torch.random.fork_rng(devices=[]))
         # Autocast would go on using its casts of these weights after others have been loaded.
@@ -103,7 +107,7 @@ def drop_unused(model: nn.Module, outputs: Iterable[Tensor], called: set[nn.Modu
     Layers that never ran become identities. What runs to no effect becomes a buffer: merely
     frozen, it would come back with the next `requires_grad_(True)` and stall DDP.
     """
-    used = _parameters_behind(outputs)
+    used = parameters_behind(outputs)
     for module in list(model.modules()):
         for name, child in list(module.named_children()):
             is_layer = any(True for _ in child.parameters(recurse=False))
@@ -116,7 +120,7 @@ def drop_unused(model: nn.Module, outputs: Iterable[Tensor], called: set[nn.Modu
                 module.register_buffer(name, parameter.detach())
 
 
-def _parameters_behind(outputs: Iterable[Tensor]) -> set[Tensor]:
+def parameters_behind(outputs: Iterable[Tensor]) -> set[Tensor]:
     pending = [output.grad_fn for output in outputs]
     nodes = set()
     while pending:

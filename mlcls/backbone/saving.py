@@ -4,11 +4,13 @@ from copy import deepcopy
 from dataclasses import asdict, replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from mlcls.backbone import _timm, _transformers
 from mlcls.backbone._backbone import Backbone, inner_backbone
 from mlcls.backbone._insertion import insert_fused_attention, inserted_attention
+from mlcls.backbone._renames import current_weights as current_weights
+from mlcls.backbone._renames import published_names as published_names
 from mlcls.backbone._sizes import Size, SizesSeen, height_and_width
 from mlcls.backbone.trunks import rival_sizes
 from mlcls.photos import Preprocessing
@@ -44,18 +46,6 @@ def rebuild_backbone(spec: dict[str, Any], preprocessing: Preprocessing) -> Back
     return backbone if spec.get("trainable") is None else backbone.freeze(spec["trainable"])
 
 
-def published_names(trunk: nn.Module) -> dict[str, str]:
-    """For each tensor whose name may change, the name that later versions of its library know."""
-    return {}
-
-
-def current_weights(
-    trunk: nn.Module, saved: dict[str, Tensor], published: dict[str, str]
-) -> dict[str, Tensor]:
-    """A trunk's saved tensors, under the names that its library gives them today."""
-    return saved
-
-
 def describe_sizes(trunk: nn.Module) -> list[Size] | None:
     """None if the user has stated the size, and otherwise the sizes that compete for it, if any."""
     backbone = inner_backbone(trunk)
@@ -77,6 +67,7 @@ def reshaped_backbone(source: Backbone, img_size: int | Size | None, **options: 
     backbone = Backbone(source.model, img_size=size, **options)
     backbone.preprocessing = replace(source.preprocessing, input_size=backbone.input_size)
     backbone._trainable = source._trainable
+    backbone._left_random = source._left_random and options.get("pretrained") is None
     if img_size is None:
         backbone._sizes_seen = deepcopy(source._sizes_seen)
     return backbone

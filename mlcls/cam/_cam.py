@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_shape
 from mlcls.backbone.layout import is_shuffled, to_nchw
+from mlcls.backbone.mending import deterministic_resampling
 from mlcls.backbone.probing import probing, sample_image
 from mlcls.cam._head_probe import forward_ends_in_head, maps_are_exact, modules_of_head
 from mlcls.cam._linear_head import CLASSIFIERS, class_maps, head_layers, modules_named
@@ -85,7 +86,8 @@ class CAM(nn.Module):
         self._check_still_exact()
         layers = head_layers(self.model, self._head)
         chosen = None if classes is None else class_indices(classes, images, len(layers[-1].weight))
-        features, grid = self._features(images)
+        with deterministic_resampling():
+            features, grid = self._features(images)
         logits = self.model.forward_head(features)
         nchw = to_nchw(self.model, features, grid)
         maps = class_maps(nchw, layers, classes=chosen, detach_weight=self.detach_weight)

@@ -6,20 +6,19 @@ with any map, and every way of pooling agrees on the constant features of an unt
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from mlcls.backbone.layout import to_nchw
+from mlcls.backbone.layout import TimmModel, to_nchw
 from mlcls.backbone.probing import probing
 from mlcls.cam._linear_head import CLASSIFIERS, class_maps, head_layers
 
 _TRIAL_BATCH = 4
 
 
-def modules_of_head(model: Any, features: Tensor) -> tuple[str, ...]:
+def modules_of_head(model: TimmModel, features: Tensor) -> tuple[str, ...]:
     """The names of the modules that `forward_head` runs, in order."""
     names: list[str] = []
     with ExitStack() as hooks:
@@ -30,7 +29,9 @@ def modules_of_head(model: Any, features: Tensor) -> tuple[str, ...]:
     return tuple(names)
 
 
-def forward_ends_in_head(model: Any, names: Sequence[str], image: Tensor, features: Tensor) -> bool:
+def forward_ends_in_head(
+    model: TimmModel, names: Sequence[str], image: Tensor, features: Tensor
+) -> bool:
     """Whether the model's output for an image is its head's output for these features."""
 
     def compare() -> bool:
@@ -41,7 +42,7 @@ def forward_ends_in_head(model: Any, names: Sequence[str], image: Tensor, featur
 
 
 def maps_are_exact(
-    model: Any, names: Sequence[str], features: Tensor, grid: Sequence[int], *, training: bool
+    model: TimmModel, names: Sequence[str], features: Tensor, grid: Sequence[int], *, training: bool
 ) -> bool:
     """Whether the maps' mean plus the bias gives the logits, with `nn.Dropout` switched off."""
     shape = (_TRIAL_BATCH, *features.shape[1:])

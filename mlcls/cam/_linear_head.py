@@ -1,6 +1,7 @@
 """A head of the form pool → norms → linear, applied to every position instead of their mean."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -18,13 +19,7 @@ _NORMS = (nn.LayerNorm, *_RMS_NORMS, *_SIMPLE_NORMS, *_BATCH_NORMS)
 
 def modules_named(model: nn.Module, names: Sequence[str]) -> list[Any]:
     """The modules that now bear these names, with None for one that is gone."""
-    modules = []
-    for name in names:
-        module: Any = model
-        for part in name.split("."):
-            module = getattr(module, part, None)
-        modules.append(module)
-    return modules
+    return [reduce(lambda m, part: getattr(m, part, None), n.split("."), model) for n in names]
 
 
 def head_layers(model: nn.Module, names: Sequence[str]) -> list[Any]:
@@ -60,8 +55,9 @@ def class_maps(
         return mean.unflatten(2, features.shape[2:])
 
 
-def _standardise(x: Tensor, norm: Any) -> Tensor:
+def _standardise(x: Tensor, layer: nn.Module) -> Tensor:
     """Normalise (B, D, N) with the statistics of the *pooled* vector, which keeps it linear."""
+    norm: Any = layer
     pooled = x.mean(2, keepdim=True)
     if isinstance(norm, nn.LayerNorm):
         x, variance = x - x.mean(1, keepdim=True), pooled.var(1, correction=0, keepdim=True)

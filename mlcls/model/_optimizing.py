@@ -6,14 +6,18 @@ from typing import Any
 
 from torch import nn
 
-from mlcls.backbone import inner_backbone
-from mlcls.backbone._insertion import inserted_attention
-from mlcls.backbone.depth import depths
+from mlcls.backbone import check_adapters, inner_backbone, inserted_attention
+from mlcls.backbone.depth import adapter_parameters, depths
+from mlcls.backbone.trunks import trial_image
 from mlcls.model._wrappers import uncompiled
 
 
 def param_groups(
-    model: Any, lr: float, backbone_lr: float | None, weight_decay: float, layer_decay: float | None
+    model: nn.Module,
+    lr: float,
+    backbone_lr: float | None,
+    weight_decay: float,
+    layer_decay: float | None,
 ) -> list[dict[str, Any]]:
     if backbone_lr is None:
         backbone_lr = lr / 10 if layer_decay is None else lr
@@ -21,10 +25,13 @@ def param_groups(
         raise ValueError(
             f"expected no negative rate or decay, got {lr=}, {backbone_lr=} and {weight_decay=}"
         )
+    trunk = model.get_submodule("backbone")
+    if (image := trial_image(trunk)) is not None:
+        check_adapters(model, lambda: model(image))
     if layer_decay is None:
-        parts = dict.fromkeys(_pretrained(model.backbone), ("backbone", backbone_lr))
+        parts = dict.fromkeys(_pretrained(trunk), ("backbone", backbone_lr))
     elif 0 < layer_decay <= 1:
-        depth_of, end = layers(model.backbone, coarse=False)
+        depth_of, end = layers(trunk, coarse=False)
         parts = {
             parameter: (f"backbone_{depth}", backbone_lr * layer_decay ** (end - depth))
             for parameter, depth in sorted(depth_of.items(), key=lambda item: item[1])
@@ -49,7 +56,7 @@ def layers(trunk: nn.Module, coarse: bool) -> tuple[dict[nn.Parameter, int], int
     """The depth of each pretrained parameter, and the depth of the head."""
     trunk = uncompiled(trunk)
     if (backbone := inner_backbone(trunk)) is not None:
-        depth_of, end = backbone._depths(coarse)
+        depth_of, end = backbone.depths(coarse)
     elif (matcher := getattr(trunk, "group_matcher", None)) is not None:
         depth_of, end = depths(trunk, matcher(coarse=coarse))
     else:
@@ -81,8 +88,6 @@ def undecayed_parameters(modules: Iterable[nn.Module]) -> set[nn.Parameter]:
 
 def _pretrained(trunk: nn.Module) -> list[nn.Parameter]:
     """The trunk's parameters, less those that start afresh: inserted attention, peft's adapters."""
-    added: list[Any] = inserted_attention(trunk)
-    for module in trunk.modules():
-        added += [getattr(module, name) for name in getattr(module, "adapter_layer_names", ())]
-    fresh = {parameter for module in added for parameter in module.parameters()}
+    fresh = {p for layer in inserted_attention(trunk) for p in layer.parameters()}
+    fresh |= {p for layer in trunk.modules() for p in adapter_parameters(layer)}
     return [parameter for parameter in trunk.parameters() if parameter not in fresh]

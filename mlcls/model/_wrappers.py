@@ -1,5 +1,6 @@
 """A `Classifier` in the forms that other tools expect."""
 
+from collections.abc import Callable
 from inspect import signature
 from typing import Any
 
@@ -15,12 +16,14 @@ class LogitsOnly(nn.Module):
 
     spares_maps = False
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model = model
+        self.model: Any = model
         self.training = model.training
         # A subclass may have a forward of its own, which passes nothing on.
-        self.spares_maps = _takes(model, "head_options") and _takes(model.head, "with_maps")
+        self.spares_maps = _takes(model, "head_options") and _takes(
+            model.get_submodule("head"), "with_maps"
+        )
 
     def forward(self, images: Tensor) -> Tensor:
         output = self.model(images, with_maps=False) if self.spares_maps else self.model(images)
@@ -30,7 +33,7 @@ class LogitsOnly(nn.Module):
 class WithLoss(LogitsOnly):
     """The interface of Hugging Face's `Trainer`."""
 
-    def __init__(self, model: Any, criterion: Any) -> None:
+    def __init__(self, model: nn.Module, criterion: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__(model)
         if isinstance(criterion, type) or not callable(criterion):
             raise TypeError(f"expected a loss, such as mlcls.losses.BCELoss(), got {criterion!r}")
@@ -44,8 +47,20 @@ class WithLoss(LogitsOnly):
             return {"logits": logits}
         return {"loss": self.criterion(logits, labels), "logits": logits}
 
-    def gradient_checkpointing_enable(self, *_: Any, **__: Any) -> None:
+    @property
+    def config(self) -> object:
+        """Tells `Trainer` whether its own label smoothing, a softmax, suits these labels."""
+        try:
+            from transformers import PreTrainedConfig
+        except ModuleNotFoundError as error:  # Other tools only look whether there is a config.
+            raise AttributeError("config") from error
+        kind = "single" if self.model.single_label else "multi"
+        return PreTrainedConfig(problem_type=f"{kind}_label_classification")
+
+    def activation_checkpointing_enable(self, **options: object) -> None:
         self.model.set_grad_checkpointing()
+
+    gradient_checkpointing_enable = activation_checkpointing_enable  # in transformers 5.17
 
 
 def _takes(module: nn.Module, argument: str) -> bool:

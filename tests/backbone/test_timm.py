@@ -7,7 +7,8 @@ from einops import rearrange
 from torch import nn
 from torch.testing import assert_close
 
-from mlcls import Backbone
+from mlcls import CAM, Backbone, create_model
+from mlcls.backbone import at_size
 from tests.support import no_host_reads
 
 SIZE = (64, 96)
@@ -161,6 +162,53 @@ def test_running_out_of_memory_is_not_blamed_on_the_size():
     backbone.model.layer1.register_forward_hook(fail)
     with pytest.raises(torch.OutOfMemoryError):
         backbone(torch.randn(1, 3, *SIZE))
+
+
+def test_other_errors_are_not_blamed_on_the_size():
+    def fail(module, *_):
+        if module.training or always:
+            raise RuntimeError("unrelated")
+
+    model, images = timm.create_model("test_resnet"), torch.randn(2, 3, *SIZE)
+    backbone, always = Backbone(model), True
+    with pytest.raises(RuntimeError, match="type"):
+        backbone(images.double())
+    model.layer1.register_forward_hook(fail)
+    with pytest.raises(RuntimeError, match=r"^unrelated$"):
+        Backbone(model, img_size=SIZE)
+    backbone.model.layer1.register_forward_hook(fail)
+    for always in (True, False):  # noqa: B007
+        with pytest.raises(RuntimeError, match=r"^unrelated$"):
+            backbone(images)
+    with pytest.raises(AssertionError, match="num_heads"):
+        Backbone("vit_tiny_patch16_224", img_size=32, depth=1, num_heads=5)
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if "img_size" in FAMILIES[name][0]])
+def test_a_fixed_size_model_can_look_at_another_size(name):
+    model = create_model(timm.create_model(name, **FAMILIES[name][0]), num_classes=3)
+    before, images = deepcopy(model.state_dict()), torch.randn(2, 3, 96, 160)
+    twin = at_size(model, (96, 160))
+    resized = Backbone(model.backbone.model, img_size=(96, 160)).eval()
+    assert_close(twin(images), model.head(resized(images)))
+    assert twin.head.bias is model.head.bias
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert model(torch.randn(2, 3, *SIZE)).maps.shape[2:] == FAMILIES[name][2][1:]
+    assert at_size(model, SIZE) is model
+
+
+def test_other_models_look_at_another_size_as_they_are_or_not_at_all():
+    for model in (Backbone("test_resnet"), Backbone("test_vit"), nn.Conv2d(3, 3, 1)):
+        assert at_size(model, (96, 160)) is model
+    mixer = timm.create_model("gmixer_12_224", img_size=32)
+    assert at_size(Backbone(mixer), (96, 96)) is None
+    cam = CAM(timm.create_model("swin_tiny_patch4_window7_224", num_classes=3, **TINY_SWIN))
+    assert at_size(cam, (96, 160))(torch.randn(1, 3, 96, 160)).maps.shape == (1, 3, 3, 5)
+
+
+def test_photos_are_resized_as_the_checkpoints_were():
+    for name, interpolation in (("resnet18.a1_in1k", "bicubic"), ("resnet18.tv_in1k", "bilinear")):
+        assert Backbone(name, img_size=32).resizing["interpolation"] == interpolation
 
 
 def test_an_existing_model_is_copied_as_it_is():

@@ -1,5 +1,6 @@
 """The linear probe, freezing, layer-wise learning rates, LoRA and Hugging Face's Trainer."""
 
+from contextlib import nullcontext
 from copy import deepcopy
 
 import pytest
@@ -72,7 +73,9 @@ def test_a_probe_on_a_backbone_that_lost_its_pooling_is_refused(name):
 def test_a_frozen_backbone_holds_still_in_training_and_is_saved_so(source, tmp_path):
     trunk = tiny_model(source) if source != "timm" else "test_resnet"
     options = {"drop_path_rate": 0.5} if source == "timm" else {}
-    model = create_model(trunk, num_classes=3, img_size=32, backbone_kwargs=options)
+    model = create_model(
+        trunk, num_classes=3, img_size=32, pretrained=False, backbone_kwargs=options
+    )
     expected, before = (
         deepcopy(model.backbone).eval()(IMAGES),
         deepcopy(model.backbone.state_dict()),
@@ -152,19 +155,21 @@ def test_layer_decay_on_transformers_and_on_a_plain_trunk():
         plain.param_groups(1.0, layer_decay=75)
 
 
-@pytest.mark.parametrize("trunk", ["test_vit", "dinov2"])
+@pytest.mark.parametrize("trunk", ["test_vit", "dinov2", "resnet", "convnext"])
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_gradient_checkpointing_recomputes_and_changes_no_gradient(trunk):
     model = create_model(
         tiny_model(trunk) if trunk in FAMILIES else trunk, num_classes=3, img_size=32
     )
+    model.set_grad_checkpointing()
     twin, calls = deepcopy(model), []
-    twin.set_grad_checkpointing()
-    next(m for m in twin.modules() if isinstance(m, nn.LayerNorm)).register_forward_hook(
-        lambda *_: calls.append(None)
-    )
+    model.set_grad_checkpointing(False)
+    for each in (model, twin):
+        inside = (m for name, m in each.named_modules() if ".1." in name and hasattr(m, "weight"))
+        [*inside][-1].register_forward_pre_hook(lambda *_, each=each: calls.append(each))
     for each in (model, twin):
         each(IMAGES).logits.sum().backward()
-    assert len(calls) == 2
+    assert calls == [model, twin, twin]
     assert_close([p.grad for p in twin.parameters()], [p.grad for p in model.parameters()])
 
 
@@ -174,7 +179,7 @@ def test_lora_trains_at_the_heads_learning_rate_and_saves(trunk, tmp_path):
 
     def with_lora():
         source = tiny_model(trunk) if trunk in FAMILIES else trunk
-        model = create_model(source, num_classes=3, img_size=32)
+        model = create_model(source, num_classes=3, img_size=32, pretrained=False)
         config = peft.LoraConfig(r=2, target_modules="all-linear")
         model.backbone = peft.get_peft_model(model.backbone.freeze(), config)
         return model
@@ -248,3 +253,23 @@ def test_trainer_reports_metrics_and_resumes(tmp_path):
     resumed_model, resumed = trainer(1)
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert_close(resumed_model.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("single_label", [False, True])
+def test_trainer_smooths_single_labels_and_says_that_it_smooths_no_others(single_label, tmp_path):
+    pytest.importorskip("accelerate")
+    model = create_model("test_resnet", num_classes=3, img_size=32, single_label=single_label)
+    logits, labels = model.eval()(IMAGES).logits.detach(), torch.tensor([0, 1, 2, 0])
+    criterion = nn.CrossEntropyLoss() if single_label else mlcls.losses.BCELoss()
+    labels = labels if single_label else torch.eye(3)[labels]
+    data = [{"pixel_values": x, "labels": y} for x, y in zip(IMAGES, labels, strict=True)]
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=1, label_smoothing_factor=0.2, use_cpu=True, report_to=[]
+    )
+    with nullcontext() if single_label else pytest.warns(UserWarning, match="Disabling label"):
+        trainer = transformers.Trainer(model.with_loss(criterion), arguments, train_dataset=data)
+    expected = nn.CrossEntropyLoss(label_smoothing=0.2) if single_label else criterion
+    assert trainer.evaluate(data)["eval_loss"] == pytest.approx(
+        expected(logits, labels).item(), 1e-5
+    )
+    assert trainer.train().global_step == 1

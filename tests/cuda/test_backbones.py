@@ -1,0 +1,61 @@
+"""Backbones keep CUDA's rules, and the package those of MPS."""
+
+import re
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+import timm
+import torch
+from torch.testing import assert_close
+
+import mlcls
+from mlcls import _precision
+from tests.backbone.tiny_transformers import tiny_model
+from tests.cuda.rules import NONDETERMINISTIC, CudaRules
+
+
+@pytest.fixture
+def deterministic():
+    yield lambda: torch.use_deterministic_algorithms(True)
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("name", ["test_vit", "dinov2", "registers", "vit", "clip", "siglip"])
+@pytest.mark.parametrize("size", [(16, 48), (176, 16)], ids=str)
+def test_resampled_positions_have_a_deterministic_backward(name, size, device, deterministic):
+    trunk = timm.create_model(name) if name == "test_vit" else tiny_model(name)
+    backbone, images = mlcls.Backbone(trunk).to(device), torch.randn(2, 3, *size, device=device)
+
+    def step():
+        with CudaRules() as rules:
+            features = backbone(images)
+            gradients = torch.autograd.grad(features[:, 0].sum(), list(backbone.parameters()))
+        return rules.broken, [features, *gradients]
+
+    broken, expected = step()
+    assert "bicubic" in broken[NONDETERMINISTIC].pop()
+    deterministic()
+    broken, found = step()
+    assert NONDETERMINISTIC not in broken
+    assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_only_one_file_asserts_on_a_device_or_copies_without_waiting():
+    sources = Path(mlcls.__file__).parent.rglob("*.py")
+    spelling = re.compile(r"_assert_async\(|non_blocking\s*=")
+    found = [path.name for path in sources if spelling.search(path.read_text(encoding="utf-8"))]
+    assert found == ["_precision.py"]
+
+
+@pytest.mark.parametrize("target", ["cuda", "mps", "cpu"])
+def test_only_a_copy_towards_cuda_is_not_waited_for(target):
+    _precision.to_device(tensor := Mock(), torch.device(target))
+    assert tensor.to.call_args.kwargs == {"non_blocking": target == "cuda"}
+
+
+def test_an_older_mps_checks_on_the_host(monkeypatch):
+    monkeypatch.setattr(_precision, "_MPS_CAN_ASSERT", False)
+    condition = Mock(device=torch.device("mps"), cpu=lambda: torch.tensor(False))
+    with pytest.raises(RuntimeError, match="the rule"):
+        _precision.assert_on_device(condition, "the rule")
