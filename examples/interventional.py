@@ -21,11 +21,6 @@ LEARNING_RATE, BACKBONE_LEARNING_RATE = 3e-4, 5e-4
 CENTER_WEIGHT = 2.0
 
 
-def photos(folder: Path, model: mlcls.Classifier, *augment: v2.Transform) -> ImageFolder:
-    read, *prepare = model.transform().transforms
-    return ImageFolder(folder, v2.Compose([*augment, *prepare]), loader=read)
-
-
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=Path, required=True)
@@ -42,7 +37,6 @@ def main(arguments: list[str] | None = None) -> None:
     model = mlcls.create_model(
         args.backbone,
         "interventional",
-        num_classes=len(folder.classes),
         class_names=folder.classes,
         pretrained=args.pretrained,
         img_size=args.size,
@@ -51,9 +45,10 @@ def main(arguments: list[str] | None = None) -> None:
     ).to(DEVICE)
 
     rows = torch.arange(len(folder))
-    augment = v2.RandomResizedCrop(args.size, scale=(0.5, 1)), v2.RandomHorizontalFlip()
-    train = Subset(photos(args.photos, model, *augment), rows[rows % 5 < 4])
-    test = Subset(photos(args.photos, model), rows[4::5])
+    augment = v2.Compose([v2.RandomResizedCrop(args.size, (0.5, 1)), v2.RandomHorizontalFlip()])
+    # The model's transform takes a path, and reads the photo as `predict` does.
+    train = Subset(ImageFolder(args.photos, loader=model.transform(augment)), rows[rows % 5 < 4])
+    test = Subset(ImageFolder(args.photos, loader=model.transform()), rows[4::5])
     loader = DataLoader(train, args.batch_size, shuffle=True, num_workers=4 * (DEVICE == "cuda"))
 
     cross_entropy = torch.nn.CrossEntropyLoss(label_smoothing=0.1)
@@ -88,14 +83,16 @@ def main(arguments: list[str] | None = None) -> None:
     # The extra views skew BatchNorm's running statistics away from those of whole photos.
     torch.optim.swa_utils.update_bn(loader, model, DEVICE)
     model.eval()
-    correct = 0
+    alone = with_crop = 0
     with torch.no_grad():
         for images, target in DataLoader(test, args.batch_size):
             images, target = images.to(DEVICE), target.to(DEVICE)
             out = model(images)
-            closer = model(mean_attention_crop(images, out.attention))
-            correct += ((out.logits + closer.logits).argmax(dim=1) == target).sum()
-    print(f"top-1 accuracy {100 * correct / len(test):.1f} on {len(test)} photos")
+            closer = model(mean_attention_crop(images, out.attention))  # from CAL, not this paper
+            alone += (out.logits.argmax(dim=1) == target).sum()
+            with_crop += ((out.logits + closer.logits).argmax(dim=1) == target).sum()
+    print(f"top-1 accuracy {100 * alone / len(test):.1f} on {len(test)} photos")
+    print(f"{100 * with_crop / len(test):.1f} with a second look at the attended region")
     model.save_pretrained(args.save)
 
 

@@ -21,7 +21,10 @@ TINY = [*SMALL, "--epochs", "2", "--workers", "0"]
 TAGGED = ["--photos", "train2014", "--table", "tags.csv", *SMALL]
 PAPERS = ["add_gcn", "attention_consistency", "cadm", "mladg"]
 COLOURS = {"cat": "red", "dog": "blue"}
+HEADS = [head for head in mlcls.list_heads() if head != "text_match"]  # which needs a text tower
 LOSSES = ["bce", "weighted_bce", "asymmetric", "focal", "hill", "zlpr", "two_way"]
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +90,7 @@ def test_voc_marks_a_class_with_only_difficult_objects_unknown(run):
 
 @pytest.mark.parametrize(
     "choice",
-    [*(f"--head={head}" for head in mlcls.list_heads()), *(f"--loss={loss}" for loss in LOSSES)],
+    [*(f"--head={head}" for head in HEADS), *(f"--loss={loss}" for loss in LOSSES)],
 )
 def test_voc_trains_every_head_and_loss_by_name(run, choice):
     printed = run("voc", "--root", ".", *TINY, "--frozen", "--epochs", 6, choice)
@@ -105,6 +108,8 @@ def test_voc_trains_with_consistency_and_saves(run, tmp_path):
     ("words", "message"),
     [
         (["--consistency", "flip", "--frozen"], "a backbone that trains"),
+        (["--consistency", "flip", "--head", "linear"], "a head with class maps"),
+        (["--step-factor", 0.5], "needs --milestones"),
         (["--vectors", "glove.txt"], "--vectors is for"),
         (["--batch-size", 13], "lower --batch-size"),
     ],

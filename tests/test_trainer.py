@@ -1,6 +1,4 @@
-"""The cache of frozen features, and the loop that trains a head on it."""
-
-import os
+"""Frozen features, and the loop that trains a head on them."""
 
 import pytest
 import torch
@@ -26,16 +24,20 @@ def splits(tmp_path):
 def test_the_cache_holds_the_features_until_a_photo_changes(splits, tmp_path):
     train, cache = splits["train"], tmp_path / "cache"
     args = frozen_settings("test_resnet", cache, "--no-pretrained", "--size=64", "--workers=0")
-    backbone = mlcls.Backbone("test_resnet", img_size=64)
+    backbone = mlcls.Backbone("test_resnet", pretrained=False, img_size=64).eval()
     features, target = cached_features(train, args, backbone=backbone)[0]
     expected = backbone.cpu()(Photos(train, backbone)[0][0][None])[0]
     torch.testing.assert_close(features, expected, atol=1e-2, rtol=1e-2)
     assert target.tolist() == [1, 1]
 
-    # A backbone built anew has other random weights.
-    assert cached_features(train, args)[0][0].equal(features)
-    os.utime(train.paths[0], (0, 0))
-    assert not cached_features(train, args)[0][0].equal(features)
+    Image.new("RGB", (40, 30), "green").save(train.paths[0])
+    assert not cached_features(train, args, backbone=backbone)[0][0].equal(features)
+
+
+def test_earlier_stages_are_pooled_to_the_last_grid(splits, tmp_path):
+    args = frozen_settings("test_resnet", tmp_path / "cache", "--no-pretrained", "--size=64")
+    stages, _ = cached_features(splits["train"], args, num_stages=3)[0]
+    assert [stage.shape[1:] for stage in stages] == [(2, 2)] * 3
 
 
 @pytest.fixture

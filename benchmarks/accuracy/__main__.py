@@ -7,15 +7,27 @@ to an option, choose a new folder.
 import argparse
 from pathlib import Path
 
-from benchmarks.accuracy import birds, frozen_heads, imperfect_labels, last_stage, localization
+from benchmarks.accuracy import (
+    birds,
+    cadm,
+    consistency,
+    frozen_heads,
+    imperfect_labels,
+    localization,
+)
 from examples.recipes.learning_rates import DINOV2, RESNET
 
+# Each study, and the folders of --data that it reads. "coco" and "birds" stand for those options.
 STUDIES = {
-    "frozen": frozen_heads,
-    "imperfect": imperfect_labels,
-    "last-stage": last_stage,
-    "birds": birds,
-    "localization": localization,
+    "frozen": (frozen_heads.tables, ["coco"]),
+    "imperfect": (imperfect_labels.tables, ["coco"]),
+    "consistency": (consistency.tables, ["pa100k"]),
+    "consistency-levels": (consistency.level_tables, ["pa100k"]),
+    "consistency-scale": (consistency.scale_tables, ["pa100k"]),
+    "cadm-frozen": (cadm.frozen_tables, ["ucmerced", "pa100k", "coco"]),
+    "cadm": (cadm.tables, ["ucmerced"]),
+    "birds": (birds.tables, ["birds"]),
+    "localization": (localization.tables, ["VOCdevkit"]),
 }
 
 
@@ -41,15 +53,17 @@ def main(arguments: list[str] | None = None) -> None:
         help="search the learning rate of ablations and slow heads too; on frozen "
         " features, also give every row three seeds and its full size",
     )
+    parser.add_argument("--seeds", type=int, default=3, help="for consistency and cadm")
+    parser.add_argument("--weights", type=float, nargs="+", default=[1, 0.1, 3], help="λ to try")
     parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
     options, options.common = parser.parse_known_args(arguments)
     for name in options.only:
-        folders = {"frozen": options.coco, "imperfect": options.coco, "birds": options.birds}
-        folder = folders.get(name, "VOCdevkit")
-        if not (options.data / folder).is_dir():
-            parser.error(f"no {folder} in {options.data}; correct --data, or choose with --only")
+        for needed in STUDIES[name][1]:
+            folder = vars(options).get(needed, needed)
+            if not (options.data / folder).is_dir():
+                parser.error(f"no {folder} in {options.data}; correct --data, or use --only")
     for name in options.only:
-        tables = "\n\n".join(STUDIES[name].tables(options))
+        tables = "\n\n".join(STUDIES[name][0](options))
         (options.out / f"{name}.md").write_text(tables + "\n", encoding="utf-8")
         print(f"\n{tables}\n", flush=True)
 

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 import mlcls
 from benchmarks.accuracy.search import Result, Run, search, settings
 from benchmarks.accuracy.tables import accuracy_table
-from examples.recipes.fine_grained import RECIPE, fine_grained_parser, read_splits, train_model
+from examples.recipes.fine_grained import fine_grained_parser, read_splits, train_model
 from examples.recipes.learning_rates import FINE_GRAINED
-from examples.recipes.photos import Photos
 
 EPOCHS = 6
 # Backward passes through the first stages would double the time.
@@ -31,24 +30,17 @@ def tables(options: argparse.Namespace) -> Iterator[str]:
     def tune(name: str, head: str, parts: list[str], start: float, climb: bool = True) -> Result:
         def run(lr: float, seed: int) -> Run:
             words = ["--root", root, "--head", head, "--lr", lr, "--seed", seed, "--epochs", EPOCHS]
-            words += [f"--no-{part}" for part in RECIPE if part not in parts]
+            words += [f"--no-{part}" for part in STEPS if part not in parts]
+            words += ["--no-test-crop"] * (parts != [*STEPS])
             args = settings(fine_grained_parser(), "--freeze", *FROZEN, *words, *options.common)
             model, recipe = train_model(args, train, names)
 
-            def scores() -> Run:
-                on_val, on_test = (
-                    recipe.predict(model, Photos(s, model.backbone), args) for s in (val, test)
-                )
-                return {
-                    "validation": mlcls.metrics.top_k_accuracy(on_val, val.targets),
-                    "logits": on_test,
-                }
-
-            result = scores()
-            if parts == [*STEPS]:
-                recipe.test_crop = True
-                result["cropped"] = scores()
-            return result
+            on_val, on_test = (recipe.predict(model, split, args) for split in (val, test))
+            whole, cropped = (
+                {"validation": mlcls.metrics.top_k_accuracy(ours, val.targets), "logits": logits}
+                for ours, logits in zip(on_val, on_test, strict=True)
+            )
+            return whole | {"cropped": cropped}
 
         return search(name, run, options.out / "birds", start, climb=climb)
 

@@ -1,6 +1,7 @@
 """Attention consistency as its paper has it: human attributes, all layers and the weighted loss."""
 
 import argparse
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -10,8 +11,10 @@ from torch import Tensor
 import mlcls
 from benchmarks.accuracy.search import Result
 from benchmarks.accuracy.whole_network import Trial
+from benchmarks.measure import table_head, table_row
 from examples.recipes.steps import FLIP, ConsistencyStep, PlainStep, create_loss
 from examples.recipes.training import Step
+from mlcls import metrics
 
 # The authors' recipe, but for three times their learning rate, since an epoch here is far shorter.
 RECIPE = [
@@ -19,6 +22,37 @@ RECIPE = [
     *("--optimizer", "sgd", "--lr", 3e-3, "--backbone-lr", 3e-3, "--weight-decay", 5e-4),
     *("--epochs", 14, "--milestones", 6, 12),
 ]
+
+
+def tables(options: argparse.Namespace) -> Iterator[str]:
+    """The main pair with several seeds, the other values of λ, and the figure of the labels."""
+    from mlcls import plot
+
+    study = Study(options)
+    weight, target = study.best_weight(), study.splits["test"].targets
+    pair = [study.on_maps(chosen, seeds=options.seeds) for chosen in (0, weight)]
+    others = [study.on_maps(other) for other in options.weights if other != weight]
+    yield study.table("Attention consistency", *pair, *others)
+    baseline, ours = (
+        torch.stack([metrics.average_precision(run["logits"], target) for run in result.runs])
+        for result in pair
+    )
+    figure = plot.average_precision(ours.mean(0), study.names, baseline=baseline.mean(0))
+    figure.savefig(options.out / "consistency-gains.png")
+
+
+def level_tables(options: argparse.Namespace) -> Iterator[str]:
+    study = Study(options)
+    weight = study.best_weight()
+    rows = [study.on_maps(0), study.arm("one view", study.plain), study.on_maps(weight)]
+    rows += [study.on_level(level, weight) for level in ("features", "labels")]
+    yield study.table("What must agree", *rows)
+
+
+def scale_tables(options: argparse.Namespace) -> Iterator[str]:
+    study = Study(options)
+    pair = [study.on_maps(weight, scale=True) for weight in (0, study.best_weight())]
+    yield study.table("Four views", *pair)
 
 
 class Study(Trial):
@@ -37,6 +71,9 @@ class Study(Trial):
         name = f"{views}, maps, λ = {weight:g}" if weight else f"{views}, augmentation"
         return self.arm(name, ConsistencyStep(self.plain, True, scale, weight), seeds)
 
+    def best_weight(self) -> float:
+        return max(self.options.weights, key=lambda weight: self.on_maps(weight).mean("validation"))
+
     def on_level(self, level: str, weight: float) -> Result:
         """The paper's table 3: the same demand before the maps, or after them."""
 
@@ -50,3 +87,22 @@ class Study(Trial):
             return self.plain.loss(out, target.repeat(2, 1)) + weight * gap
 
         return self.arm(f"flip, {level}, λ = {weight:g}", step)
+
+    def table(self, title: str, baseline: Result, *others: Result) -> str:
+        """Test scores, each with its gain over the baseline's runs of the same seeds."""
+        target = self.splits["test"].targets
+        columns = "Seeds", "Validation mAP", "Test mAP", "Gain", "Test mA", "Gain", "Inconsistency"
+        lines = [f"### {title}: {self.title}\n", table_head("Training", *columns)]
+        for result in baseline, *others:
+            ours = [run["logits"] for run in result.runs]
+            theirs = [run["logits"] for run in baseline.runs[: len(ours)]]
+            reports = [metrics.multilabel_metrics(logits, target) for logits in ours]
+            cells = [result.name, str(len(ours)), f"{100 * result.mean('validation'):.1f}"]
+            for metric in "mAP", "mA":
+                score, gain = sum(report[metric] for report in reports) / len(ours), ""
+                if result is not baseline:
+                    ends = metrics.paired_bootstrap(ours, theirs, target, metric=metric)
+                    gain = "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * end for end in ends))
+                cells += [f"{100 * score:.1f}", gain.replace("-", "−")]
+            lines.append(table_row([*cells, f"{result.mean('flip'):.2f}"]))
+        return "\n".join(lines)

@@ -20,8 +20,8 @@ from benchmarks.accuracy.search import Result, Run, kept, search
 from benchmarks.accuracy.tables import map_table
 from examples.recipes.frozen import Features, cached_features, fit_head, frozen_settings, predict
 from examples.recipes.photos import Photos, Split, read_tagged
+from examples.recipes.processes import DEVICE
 from examples.recipes.steps import UNKNOWN
-from examples.recipes.training import DEVICE
 from mlcls import losses, metrics, transforms
 from mlcls.heads import LSEPoolHead
 

@@ -24,8 +24,9 @@ from examples.recipes import voc
 from examples.recipes.frozen import cached_features, fit_head, frozen_settings
 from examples.recipes.learning_rates import DINOV2, RESNET, multi_label_learning_rate
 from examples.recipes.photos import Photos
+from examples.recipes.processes import DEVICE
 from examples.recipes.steps import UNKNOWN
-from examples.recipes.training import DEVICE, batches, one_cycle
+from examples.recipes.training import batches, one_cycle
 from mlcls.losses import AttentionConsistencyLoss, BCELoss
 from mlcls.transforms import Scale, Tile
 

@@ -13,8 +13,8 @@ from torchvision.datasets.folder import pil_loader
 from benchmarks.accuracy.search import Run, kept
 from examples.recipes import voc
 from examples.recipes.photos import Photos, Split
+from examples.recipes.processes import DEVICE
 from examples.recipes.steps import UNKNOWN
-from examples.recipes.training import DEVICE
 from mlcls import localize, metrics
 
 

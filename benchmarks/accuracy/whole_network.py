@@ -10,9 +10,11 @@ from torch.utils.data import TensorDataset
 
 import mlcls
 from benchmarks.accuracy.search import Result, Run, search, settings
+from examples.recipes.options import new_parser
 from examples.recipes.photos import read_tagged
+from examples.recipes.processes import DEVICE
 from examples.recipes.steps import FLIP
-from examples.recipes.training import DEVICE, Step, autocast, fit, new_parser
+from examples.recipes.training import Step, autocast, fit
 
 
 class Trial:

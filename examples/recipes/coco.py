@@ -7,7 +7,7 @@ import mlcls
 
 from .multilabel import multilabel_parser, run
 from .photos import Split
-from .training import process_group
+from .processes import process_group
 
 
 def read_split(root: Path, name: str) -> tuple[Split, list[str]]:

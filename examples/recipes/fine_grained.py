@@ -6,24 +6,17 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
-from torch.utils.data import Dataset
 from torchvision.datasets import ImageFolder
 
 import mlcls
 from mlcls.transforms import attention_crop, attention_erase, mean_attention_crop
 
 from .learning_rates import FINE_GRAINED, FINE_GRAINED_BACKBONE
-from .photos import Photos, Split
-from .training import (
-    DEVICE,
-    RANK,
-    autocast,
-    batches,
-    fit,
-    new_parser,
-    process_group,
-    say,
-)
+from .options import new_parser
+from .photos import Photos, Split, hold_out
+from .processes import DEVICE, RANK, process_group, say
+from .runs import Run
+from .training import batches, fit, outputs_on
 
 RECIPE = {
     "effect": "train and predict with the effect, not with the factual logits",
@@ -31,8 +24,8 @@ RECIPE = {
     "center": "the centre loss",
     "crop": "also train on a crop around one attention map",
     "erase": "also train with one attention map erased",
-    "fused": "fused attention after every residual block",
-    "test-crop": "average each prediction with that of a crop around the mean attention",
+    "fused": "fused attention after every block of the backbone",
+    "test-crop": "CAL's test: average each prediction with that of a crop around the attention",
 }
 
 
@@ -62,8 +55,10 @@ class Recipe:
         self.views += [attention_erase] * (attends and args.erase)
         self.test_crop = attends and args.test_crop
         self.center_weight = args.center_weight * (attends and args.center)
+        self.stateful = []
         if self.center_weight:
             self.center_loss = mlcls.losses.CenterLoss(*model.head.weight.shape).to(DEVICE)
+            self.stateful = [self.center_loss]
 
     def step(self, model: nn.Module, images: Tensor, target: Tensor) -> Tensor:
         out = model(images)
@@ -77,16 +72,17 @@ class Recipe:
             loss = loss + self.center_weight * self.center_loss(out.parts, target)
         return loss
 
-    @torch.no_grad()
-    def predict(self, model: nn.Module, data: Dataset, args: argparse.Namespace) -> Tensor:
-        logits = []
-        for images, _ in batches(data, args, "testing"):
-            with autocast(args):
-                outs = [model(images)]
-                if self.test_crop:
-                    outs.append(model(mean_attention_crop(images, outs[0].attention)))
-            logits.append(sum(getattr(out, self.field).float().cpu() for out in outs) / len(outs))
-        return torch.cat(logits)
+    def logits(self, model: nn.Module, images: Tensor) -> Tensor:
+        """(B, 2, K): those of the whole image, and those with the test-time crop if it is on."""
+        out = model(images)
+        whole = closer = getattr(out, self.field)
+        if self.test_crop:
+            closer = getattr(model(mean_attention_crop(images, out.attention)), self.field)
+        return torch.stack([whole, (whole + closer) / 2], dim=1)
+
+    def predict(self, model: mlcls.Classifier, split: Split, args: argparse.Namespace) -> Tensor:
+        """The two sets of logits, as (2, N, K)."""
+        return outputs_on(Photos(split, model.backbone), model, args, self.logits).transpose(0, 1)
 
 
 def read_splits(root: Path, validate: bool) -> tuple[Split, Split, list[str]]:
@@ -108,7 +104,11 @@ def _read_folder(path: Path) -> tuple[Split, list[str]]:
 
 
 def train_model(
-    args: argparse.Namespace, train: Split, names: list[str]
+    args: argparse.Namespace,
+    train: Split,
+    names: list[str],
+    val: Split | None = None,
+    run: Run | None = None,
 ) -> tuple[mlcls.Classifier, Recipe]:
     torch.manual_seed(args.seed)
     model = mlcls.create_model(
@@ -117,17 +117,29 @@ def train_model(
         num_classes=len(names),
         class_names=names,
         pretrained=args.pretrained,
-        img_size=args.size,
+        img_size=args.test_size or args.size,
         single_label=True,
         fused_attention=args.fused and args.head == "interventional",
     ).to(memory_format=torch.channels_last)
     for name in args.freeze:
         model.backbone.model.get_submodule(name).requires_grad_(False)
     recipe = Recipe(model, args)
-    photos = Photos(train, model.backbone, augment=True)
-    fit(model, recipe.step, photos, args)
-    if recipe.views:  # They skew BatchNorm's running statistics away from those of whole photos.
-        update_bn(batches(photos, args, "renewing BatchNorm", shuffle=True, drop_last=True), model)
+    photos = Photos(train, model.backbone, augment=True, size=args.size)
+
+    def renew_batch_norm() -> None:
+        if recipe.views:  # They skew its running statistics away from those of whole photos.
+            torch.manual_seed(args.seed)
+            whole = batches(photos, args, "renewing BatchNorm", shuffle=True, drop_last=True)
+            update_bn(whole, model)
+
+    def validate() -> float:
+        renew_batch_norm()
+        return mlcls.metrics.top_k_accuracy(recipe.predict(model, val, args)[0], val.targets)
+
+    options = {"run": run, "validate": validate if val else None, "stateful": recipe.stateful}
+    fit(model, recipe.step, photos, args, **options)
+    if not val:
+        renew_batch_norm()
     return model, recipe
 
 
@@ -146,16 +158,26 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error(f"{args.root} is not a folder")
     if args.figure and args.head != "interventional":
         parser.error("--figure shows the attention of --head interventional")
+    if args.save and args.head == "interventional" and not args.effect:
+        parser.error("a saved model predicts with the effect; drop --no-effect or --save")
     if args.lr is None:
         args.lr = FINE_GRAINED[args.head]
     train, test, names = read_splits(args.root, args.validate)
+    train, val = hold_out(train, None, args.hold_out)
     with process_group():
-        model, recipe = train_model(args, train, names)
-    if RANK == 0:
-        if args.save:
-            model.save_pretrained(args.save)
-        photos = Photos(test, model.backbone)
-        accuracy = mlcls.metrics.top_k_accuracy(recipe.predict(model, photos, args), test.targets)
-        say(f"top-1 accuracy {100 * accuracy:.1f} on {len(test)} images")
-        if args.figure:
-            save_figure(model, photos, args.figure)
+        run = Run(args, train, val, test)
+        model, recipe = train_model(args, train, names, val, run)
+        # `predict` reads the effect, so a model that never trained it is of no use when saved.
+        usable = recipe.field == "logits"
+        if RANK == 0 and usable:
+            model.save_pretrained(run.model)
+        whole, cropped = (
+            100 * mlcls.metrics.top_k_accuracy(logits, test.targets)
+            for logits in recipe.predict(model, test, args)
+        )
+    say(f"top-1 accuracy {cropped:.1f} on {len(test)} images")
+    if recipe.test_crop:
+        say(f"{whole:.1f} without the test-time crop, which model.predict does not take")
+    if RANK == 0 and args.figure:
+        save_figure(model, Photos(test, model.backbone), args.figure)
+    run.finish(saved=usable)

@@ -1,31 +1,30 @@
 """The features of a frozen backbone, kept on disk, and a lean loop that trains a head on them."""
 
 import argparse
-import hashlib
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset, StackDataset
 
 import mlcls
 
-from .photos import Photos, Split
+from .options import new_parser
+from .photos import Split
+from .processes import DEVICE, RANK
 from .steps import UNKNOWN
-from .training import DEVICE, RANK, autocast, batches, new_parser, one_cycle
+from .training import Inputs, autocast, one_cycle
 
 # From a head, a batch of features, its targets and the epoch, counted from 0, to the loss.
-HeadStep = Callable[[nn.Module, Any, Tensor, int], Tensor]
+HeadStep = Callable[[nn.Module, Inputs, Tensor, int], Tensor]
 
 
 @dataclass
 class Features(Dataset):
-    """Cached features in place of photos. Indexing gives one tensor, or a list of stages."""
+    """Features in memory, in place of photos. Indexing gives one tensor, or a list of stages."""
 
     stages: list[Tensor]
     targets: Tensor
@@ -38,7 +37,7 @@ class Features(Dataset):
     def __len__(self) -> int:
         return len(self.targets)
 
-    def __getitem__(self, rows: int | Tensor) -> tuple[Tensor | list[Tensor], Tensor]:
+    def __getitem__(self, rows: int | Tensor) -> tuple[Inputs, Tensor]:
         stages = [stage[rows].float() for stage in self.stages]
         return stages if len(stages) > 1 else stages[0], self.targets[rows]
 
@@ -48,7 +47,7 @@ class Features(Dataset):
     def select(self, rows: Tensor) -> "Features":
         return Features([stage[rows] for stage in self.stages], self.targets[rows])
 
-    def batches(self, rows: Tensor, batch_size: int) -> Iterator[tuple[Any, Tensor]]:
+    def batches(self, rows: Tensor, batch_size: int) -> Iterator[tuple[Inputs, Tensor]]:
         """These rows in this order, on the device."""
         for batch in rows.split(batch_size):
             stages = [stage.index_select(0, batch).to(DEVICE).float() for stage in self.stages]
@@ -62,6 +61,17 @@ def frozen_settings(backbone: str, cache: str | Path, *words: str) -> argparse.N
     return args
 
 
+def encoded(split: Split, backbone: mlcls.Backbone, args: argparse.Namespace) -> StackDataset:
+    """The split's features and targets. The features stay on disk, in `args.cache`."""
+    # Without a head the features come on the CPU, where a DataLoader's workers can read them.
+    model = mlcls.Classifier(backbone.to(DEVICE), nn.Identity())
+    with autocast(args):
+        features = model.encode(
+            split.paths, cache=args.cache, batch_size=args.batch_size, progress=RANK == 0
+        )
+    return StackDataset(features, split.targets)
+
+
 def cached_features(
     split: Split,
     args: argparse.Namespace,
@@ -70,51 +80,29 @@ def cached_features(
     embedding: bool = False,
     backbone: mlcls.Backbone | None = None,
 ) -> Features:
-    """The split's features, computed unless `args.cache` has them. `backbone` saves building it."""
-    file = cache_file(split, args, "embedding" if embedding else num_stages)
-    if not file.exists():
-        backbone = backbone or mlcls.Backbone(
-            args.backbone,
-            pretrained=args.pretrained,
-            img_size=args.size,
-            num_stages=num_stages,
-            embedding=embedding,
-        )
-        file.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = file.with_suffix(f".{RANK}.tmp")
-        torch.save(_extract(backbone, split, args), unfinished)
-        unfinished.replace(file)
-    return Features(torch.load(file, mmap=True)["stages"], split.targets)
-
-
-def cache_file(split: Split, args: argparse.Namespace, reads: int | str) -> Path:
-    """A name that changes with whatever changes the features."""
-    photos = [(os.path.realpath(path), os.path.getmtime(path)) for path in split.paths]
-    weights = args.pretrained or f"seed {args.seed}"
-    identity = args.backbone, weights, reads, args.size, args.precision, photos
-    return Path(args.cache) / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.pt"
-
-
-@torch.no_grad()
-def _extract(backbone: mlcls.Backbone, split: Split, args: argparse.Namespace) -> dict[str, Any]:
-    backbone.to(DEVICE).eval()
+    """The same in memory, for many short runs. `backbone` saves building it."""
+    backbone = backbone or mlcls.Backbone(
+        args.backbone,
+        pretrained=args.pretrained,
+        img_size=args.size,
+        num_stages=num_stages,
+        embedding=embedding,
+    )
     chunks = []
-    for images, _ in batches(Photos(split, backbone), args, "caching features"):
-        with autocast(args):
-            stages = backbone(images.contiguous(memory_format=torch.channels_last))
+    for stages, _ in DataLoader(encoded(split, backbone, args), args.batch_size):
         *earlier, last = stages if isinstance(stages, list) else [stages]
-        # MLADG starts by pooling every stage to the last grid, so nothing is lost.
-        pooled = [F.adaptive_avg_pool2d(stage, last.shape[2:]) for stage in earlier]
-        chunks.append([stage.half().contiguous().cpu() for stage in (*pooled, last)])
-    return {"stages": [torch.cat(stage) for stage in zip(*chunks, strict=True)]}
+        if num_stages > 1:  # MLADG starts by pooling every stage to the last grid.
+            earlier = [F.adaptive_avg_pool2d(stage, last.shape[2:]) for stage in earlier]
+        chunks.append([stage.half() for stage in (*earlier, last)])
+    return Features([torch.cat(stage) for stage in zip(*chunks, strict=True)], split.targets)
 
 
-def logits_of(head: nn.Module, features: Any) -> Tensor:
+def logits_of(head: nn.Module, features: Inputs) -> Tensor:
     """The logits alone, which spares the head its maps."""
     return mlcls.Classifier(nn.Identity(), head).logits_only()(features)
 
 
-def bce_step(head: nn.Module, features: Any, target: Tensor, epoch: int) -> Tensor:
+def bce_step(head: nn.Module, features: Inputs, target: Tensor, epoch: int) -> Tensor:
     return mlcls.losses.BCELoss(ignore_index=UNKNOWN)(logits_of(head, features), target)
 
 

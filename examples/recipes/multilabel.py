@@ -1,38 +1,33 @@
-"""Train and evaluate any multi-label head. `voc.py` and `coco.py` bring the data."""
+"""Train and evaluate any multi-label head. `voc.py`, `coco.py` and `table.py` bring the data."""
 
 import argparse
+import importlib
 import json
+import sys
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset, Subset
 
 import mlcls
-from mlcls import labels
+from mlcls import labels, metrics
 
-from .frozen import cached_features
+from .frozen import encoded
 from .learning_rates import multi_label_learning_rate
-from .photos import Photos, Split
+from .options import new_parser, share
+from .photos import Photos, Split, hold_out
+from .processes import DEVICE, RANK, say
+from .runs import Run
 from .steps import FLIP, LOSSES, UNKNOWN, ConsistencyStep, PlainStep, create_loss
-from .training import (
-    DEVICE,
-    RANK,
-    WORLD_SIZE,
-    Step,
-    autocast,
-    batches,
-    fit,
-    new_parser,
-    say,
-)
+from .training import Step, fit, outputs_on
 
 
 def multilabel_parser(description: str | None) -> argparse.ArgumentParser:
     parser = new_parser(description)
     add = parser.add_argument_group("method").add_argument
-    add("--head", choices=mlcls.list_heads(), default="add_gcn", help="the head")
+    add("--head", default="add_gcn", help=f"{', '.join(mlcls.list_heads())}, or your own")
+    add("--head-file", type=Path, help="a Python file that registers your own head")
     add("--head-options", type=json.loads, default={}, help="JSON, such as '{\"width\": 512}'")
     add("--loss", choices=LOSSES, default="bce", help="the loss on the logits")
     add("--frozen", action="store_true", help="train the head alone, on cached features")
@@ -43,8 +38,14 @@ def multilabel_parser(description: str | None) -> argparse.ArgumentParser:
     add("--vectors", help="a word-vector file, for mladg, ml_gcn or ml_decoder")
     add("--conceptnet", help="ConceptNet's assertions, to fuse into mladg's graph")
     add("--graph-weight", type=float, default=0.5, help="the share of co-occurrence in that graph")
-    add("--hide", type=float, default=0.0, help="the share of training labels to hide")
+    add("--hide", type=share, default=0.0, help="the share of training labels to hide")
     add("--hidden-as", choices=["unknown", "negative"], default="unknown", help="what they become")
+    add(
+        "--ap-variant",
+        choices=["step", "envelope", "11_point"],
+        default="step",
+        help="scikit-learn's average precision, that of VOC 2010, or that of VOC 2007",
+    )
     return parser
 
 
@@ -54,13 +55,11 @@ def run(
     test: Split,
     names: list[str],
     aliases: Mapping[str, str],
+    val: Split | None = None,
 ) -> None:
-    if args.consistency and (
-        args.frozen or args.head in ("interventional", "linear", "ml_decoder", "query2label")
-    ):
-        raise SystemExit("--consistency needs a head with class maps, and a backbone that trains")
-    if args.lr is None:
-        args.lr = multi_label_learning_rate(args.head, args.backbone)
+    """Train, keep the best epoch on `val` or on held-out training photos, save and test."""
+    complete_options(args)
+    train, val = hold_out(train, val, args.hold_out)
     train = Split(train.paths, hide_labels(train.targets, args.hide, args.hidden_as))
     torch.manual_seed(args.seed)
     model = mlcls.create_model(
@@ -69,31 +68,60 @@ def run(
         num_classes=len(names),
         class_names=names,
         pretrained=args.pretrained,
-        img_size=args.size,
+        img_size=args.test_size or args.size,
         **label_options(args, train.targets, names, aliases),
         **args.head_options,
-    )
+    ).to(DEVICE)
     step = create_step(args, model, train.targets)
+    folder = Run(args, train, val, test)
     if args.frozen:
         trained = mlcls.Classifier(nn.Identity(), model.head)
-        reads = {"num_stages": model.backbone.num_stages, "embedding": model.backbone.embedding}
-        train_data, test_data = (
-            cached_features(split, args, backbone=model.backbone, **reads)
-            for split in (train, test)
+        train_data, val_data, test_data = (
+            encoded(split, model.backbone, args) if split else None for split in (train, val, test)
         )
     else:
         trained = model.to(memory_format=torch.channels_last)
-        train_data = Photos(train, model.backbone, augment=True)
-        test_data = Photos(test, model.backbone)
-    torch.manual_seed(args.seed)  # Whether the cache was there must not matter.
-    fit(trained, step, train_data, args)
+        train_data = Photos(train, model.backbone, augment=True, size=args.size)
+        val_data, test_data = Photos(val, model.backbone), Photos(test, model.backbone)
+    scoring = {"ignore_index": UNKNOWN, "variant": args.ap_variant}
 
-    report = evaluate(trained, test_data, args)
+    def validate() -> float:
+        logits = outputs_on(val_data, trained, args)
+        return metrics.mean_average_precision(logits, val.targets, **scoring)
+
+    fit(trained, step, train_data, args, run=folder, validate=validate if val else None)
+    model.eval()
+    if val:
+        logits = outputs_on(val_data, trained, args)
+        model.tune_decisions(logits, val.targets, ignore_index=UNKNOWN)
+    if RANK == 0:
+        model.save_pretrained(folder.model)
+
+    logits = outputs_on(test_data, trained, args)
+    report = metrics.multilabel_metrics(logits, test.targets, **scoring)
     say(f"\n{report.per_class_table(names)}\n\n{report}")
-    if args.consistency and RANK == 0:
-        say(f"\nflip inconsistency {flip_inconsistency(trained, test_data, args):.3f}")
-    if args.save and RANK == 0:
-        model.to(DEVICE).save_pretrained(args.save)
+    if args.consistency:
+        inconsistency = outputs_on(test_data, trained, args, flip_inconsistency).mean()
+        say(f"\nflip inconsistency {inconsistency:.3f}")
+    folder.finish()
+
+
+def complete_options(args: argparse.Namespace) -> None:
+    """Register the user's head, refuse options that conflict, and choose the learning rate."""
+    if args.head_file:
+        if not args.head_file.is_file():
+            raise SystemExit(f"--head-file {args.head_file} is not a file")
+        sys.path.insert(0, str(args.head_file.resolve().parent))
+        importlib.import_module(args.head_file.stem)
+    if args.head not in mlcls.list_heads():
+        raise SystemExit(
+            f"expected --head to be one of {', '.join(mlcls.list_heads())}, got {args.head}; "
+            "for your own, pass the file that registers it as --head-file"
+        )
+    if args.frozen and (args.consistency or args.test_size):
+        raise SystemExit("--consistency and --test-size need a backbone that trains; drop --frozen")
+    if args.lr is None:
+        args.lr = multi_label_learning_rate(args.head, args.backbone)
 
 
 def hide_labels(targets: Tensor, share: float, hidden_as: str) -> Tensor:
@@ -131,22 +159,6 @@ def create_step(args: argparse.Namespace, model: mlcls.Classifier, targets: Tens
     return ConsistencyStep(step, flip, scale, args.consistency_weight)
 
 
-@torch.no_grad()
-def evaluate(model: mlcls.Classifier, data: Any, args: argparse.Namespace) -> mlcls.metrics.Report:
-    metrics = mlcls.metrics.MultiLabelMetrics(model.head.num_classes, ignore_index=UNKNOWN)
-    for inputs, target in batches(
-        Subset(data, range(RANK, len(data), WORLD_SIZE)), args, "testing"
-    ):
-        with autocast(args):
-            metrics.update(model(inputs).logits, target)
-    return metrics.compute()
-
-
-@torch.no_grad()
-def flip_inconsistency(model: mlcls.Classifier, data: Dataset, args: argparse.Namespace) -> float:
-    scores = []
-    for images, _ in batches(data, args, "mirroring"):
-        with autocast(args):
-            maps = model(torch.cat([images, FLIP(images)])).maps
-        scores.append(mlcls.metrics.attention_inconsistency(*maps.chunk(2), FLIP))
-    return torch.cat(scores).mean().item()
+def flip_inconsistency(model: nn.Module, images: Tensor) -> Tensor:
+    maps = model(torch.cat([images, FLIP(images)])).maps
+    return metrics.attention_inconsistency(*maps.chunk(2), FLIP)

@@ -2,13 +2,13 @@
 
 import csv
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset
-from torchvision.datasets.folder import pil_loader
 from torchvision.transforms import v2
 
 import mlcls
@@ -52,22 +52,44 @@ def read_tagged(folder: Path) -> tuple[dict[str, Split], list[str]]:
     }, names
 
 
-class Photos(Dataset):
-    """Whole images squeezed into a square, so that no label is cut off, or random crops of them."""
+def hold_out(train: Split, val: Split | None, share: float | None) -> tuple[Split, Split]:
+    """The photos to train on, and those that choose the best epoch, of which there may be none."""
+    if val:
+        if share is not None:
+            raise SystemExit("the table has validation photos already; drop --hold-out")
+        return train, val
+    if share is None:  # Fewer than 20 photos would choose by chance.
+        share = 0.1 if len(train) >= 200 else 0
+    held = torch.zeros(len(train), dtype=torch.bool)
+    if share:
+        tags = train.targets if train.targets.ndim == 2 else F.one_hot(train.targets)
+        held[mlcls.labels.stratified_split(tags.clamp(min=0), [1 - share, share])[1]] = True
+    return train.select(~held), train.select(held)
 
-    def __init__(self, split: Split, backbone: mlcls.Backbone, *, augment: bool = False) -> None:
-        size = backbone.input_size[1:]
-        geometry = [v2.Resize(size)]
-        if augment:
-            geometry = [v2.RandomResizedCrop(size, scale=(0.5, 1)), v2.RandomHorizontalFlip()]
-        to_floats = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.ToPureTensor()]
+
+class Photos(Dataset):
+    """Photos as the model's `predict` prepares them, or random crops of them, at any `size`."""
+
+    def __init__(
+        self,
+        split: Split,
+        backbone: mlcls.Backbone,
+        *,
+        augment: bool = False,
+        size: int | tuple[int, int] | None = None,
+    ) -> None:
+        channels, *sides = backbone.input_size
+        if size:
+            sides = [size, size] if isinstance(size, int) else size
+        shape = sides[1] / sides[0]
+        crop = v2.RandomResizedCrop(sides, scale=(0.5, 1), ratio=(shape * 3 / 4, shape * 4 / 3))
+        views = v2.Compose([crop, v2.RandomHorizontalFlip()]) if augment else None
+        preprocessing = replace(backbone.preprocessing, input_size=(channels, *sides))
         self.split = split
-        self.transform = v2.Compose(
-            [*geometry, *to_floats, v2.Normalize(backbone.mean, backbone.std)]
-        )
+        self.transform = preprocessing.transform(views)
 
     def __len__(self) -> int:
         return len(self.split)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        return self.transform(pil_loader(self.split.paths[index])), self.split.targets[index]
+        return self.transform(self.split.paths[index]), self.split.targets[index]

@@ -1,13 +1,14 @@
 """The training steps for multi-label heads: plain, and with attention consistency."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mlcls import losses
 from mlcls.transforms import HorizontalFlip, Scale
+
+from .training import Inputs
 
 LOSSES = {
     "bce": losses.BCELoss,
@@ -37,10 +38,10 @@ class PlainStep:
     correlation_weight: float = 0.0
     balanced: bool = True
 
-    def __call__(self, model: nn.Module, inputs: Any, target: Tensor) -> Tensor:
+    def __call__(self, model: nn.Module, inputs: Inputs, target: Tensor) -> Tensor:
         return self.loss(model(inputs), target)
 
-    def loss(self, out: Any, target: Tensor) -> Tensor:
+    def loss(self, out: tuple, target: Tensor) -> Tensor:
         loss = self.criterion(out.logits, target)
         if self.correlation_weight:
             correlation = losses.LabelCorrelationLoss(balanced=self.balanced, ignore_index=UNKNOWN)
@@ -58,15 +59,11 @@ class ConsistencyStep:
     weight: float
 
     def __call__(self, model: nn.Module, images: Tensor, target: Tensor) -> Tensor:
-        return self.loss(model, self.views(images), target)
-
-    def views(self, images: Tensor) -> list[Tensor]:
-        """One batch for each size, with the mirrored images in its second half."""
         sizes = [images, SHRINK(images)] if self.scale else [images]
-        return [torch.cat([batch, FLIP(batch)]) if self.flip else batch for batch in sizes]
-
-    def loss(self, model: nn.Module, views: list[Tensor], target: Tensor) -> Tensor:
-        outs = [model(batch) for batch in views]
+        # One batch for each size, with the mirrored images in its second half.
+        outs = [model(torch.cat([batch, FLIP(batch)]) if self.flip else batch) for batch in sizes]
+        if not hasattr(outs[0], "maps"):
+            raise SystemExit("--consistency needs a head with class maps, such as avg_pool")
         target = target.repeat(2 if self.flip else 1, 1)
         loss = sum(self.plain.loss(out, target) for out in outs) / len(outs)
         if self.flip:

@@ -1,132 +1,70 @@
-"""The training loop on photos, on a CPU, on a GPU or under torchrun."""
+"""The training loop, which can be killed and resumed, and the loop that scores."""
 
 import argparse
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import OneCycleLR
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.optim.lr_scheduler import LRScheduler, MultiStepLR, OneCycleLR
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset
 from tqdm import tqdm
 
 import mlcls
 
+from .processes import DEVICE, RANK, WORLD_SIZE, say
+from .runs import Run
+
+# Images, or the cached features of one stage or several.
+Inputs = Tensor | list[Tensor]
 # From a model, a batch of inputs and its targets to the loss.
-Step = Callable[[nn.Module, Any, Tensor], Tensor]
-
-RANK = int(os.environ.get("RANK", 0))
-WORLD_SIZE = int(os.environ.get("WORLD_SIZE", 1))
-DEVICE = torch.device("cpu")
-if torch.cuda.is_available():
-    DEVICE = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+Step = Callable[[nn.Module, Inputs, Tensor], Tensor]
 
 
-def new_parser(description: str | None) -> argparse.ArgumentParser:
-    """A command line with the options that `fit` and `batches` read."""
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    add = parser.add_argument_group("training").add_argument
-    add("--backbone", default="resnet18.a1_in1k", help="a timm name, or transformers:owner/name")
-    add("--pretrained", action=argparse.BooleanOptionalAction, default=True, help="its weights")
-    add("--size", type=size, default=224, help="the side of the images, or as in 256x128")
-    add("--epochs", type=int, default=8, help="passes over the training images")
-    add("--batch-size", type=int, default=32, help="images per step and process")
-    add("--optimizer", choices=["adamw", "sgd"], default="adamw", help="SGD has momentum 0.9")
-    add(
-        "--lr",
-        type=float,
-        help="the peak of the head's one-cycle schedule, if not the measured one",
-    )
-    add("--milestones", type=int, nargs="+", help="epochs after which the learning rate falls")
-    add("--backbone-lr", type=float, help="if not a tenth of --lr")
-    add("--weight-decay", type=float, default=0.01, help="not for norms and biases")
-    add("--clip", type=float, help="the largest gradient norm")
-    add(
-        "--precision",
-        choices=["float32", "bfloat16", "float16"],
-        default="float16" if DEVICE.type == "cuda" else "float32",
-        help="of autocast",
-    )
-    add("--workers", type=int, default=4 * (DEVICE.type == "cuda"), help="processes loading images")
-    add("--seed", type=int, default=0, help="of weights, order and augmentation")
-    add("--save", help="a folder for the trained model")
-    return parser
+def fit(
+    model: mlcls.Classifier,
+    step: Step,
+    data: Dataset,
+    args: argparse.Namespace,
+    *,
+    run: Run | None = None,
+    validate: Callable[[], float] | None = None,
+    stateful: Sequence[nn.Module] = (),
+) -> None:
+    """Train the model, and leave it in eval mode.
 
-
-def size(text: str) -> int | tuple[int, int]:
-    height, _, width = text.partition("x")
-    return (int(height), int(width)) if width else int(height)
-
-
-@contextmanager
-def process_group() -> Iterator[None]:
-    """Join the other processes if torchrun started this one."""
-    if WORLD_SIZE > 1:
-        if DEVICE.type == "cuda":
-            torch.cuda.set_device(DEVICE)
-        dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo")
-    yield
-    if WORLD_SIZE > 1:
-        dist.destroy_process_group()
-
-
-def say(message: object) -> None:
-    if RANK == 0:
-        print(message, flush=True)
-
-
-def autocast(args: argparse.Namespace) -> torch.autocast:
-    dtype = torch.float16 if args.precision == "float16" else torch.bfloat16
-    return torch.autocast(DEVICE.type, dtype, enabled=args.precision != "float32")
-
-
-def batches(data: Dataset, args: argparse.Namespace, title: str, **options: Any) -> Iterator[Any]:
-    """The batches on the device, behind a progress bar."""
-    loader = DataLoader(
-        data, args.batch_size, num_workers=args.workers, pin_memory=DEVICE.type == "cuda", **options
-    )
-    for batch in tqdm(loader, title, leave=False, disable=None if RANK == 0 else True):
-        yield _to_device(batch)
-
-
-def one_cycle(optimizer: torch.optim.Optimizer, steps: int) -> OneCycleLR:
-    """A schedule that peaks at each group's learning rate."""
-    peaks = [group["lr"] for group in optimizer.param_groups]
-    return OneCycleLR(optimizer, peaks, total_steps=steps, cycle_momentum=False)
-
-
-def fit(model: mlcls.Classifier, step: Step, data: Dataset, args: argparse.Namespace) -> None:
-    """Train the model, and leave it in eval mode."""
+    With `run`, go on from its checkpoint, and write one after each epoch. It includes the
+    `stateful` modules, such as a loss with centres. With `validate`, end in the state that scored
+    highest.
+    """
     sampler = DistributedSampler(data, WORLD_SIZE, RANK, seed=args.seed)
     steps = len(sampler) // args.batch_size
     if steps == 0:
         raise SystemExit(f"{len(sampler)} images do not fill a batch; lower --batch-size")
-    groups = model.to(DEVICE).param_groups(
-        args.lr, backbone_lr=args.backbone_lr, weight_decay=args.weight_decay
-    )
-    optimizer: torch.optim.Optimizer = torch.optim.AdamW(groups, fused=True)
-    if args.optimizer == "sgd":
-        optimizer = torch.optim.SGD(groups, momentum=0.9)
-    if args.milestones:
-        schedule = torch.optim.lr_scheduler.MultiStepLR(
-            optimizer, [m * steps for m in args.milestones]
-        )
-    else:
-        schedule = one_cycle(optimizer, args.epochs * steps)
+    optimizer = create_optimizer(model.to(DEVICE), args)
+    schedule = create_schedule(optimizer, steps, args)
     scaler = torch.GradScaler(DEVICE.type, enabled=args.precision == "float16")
-    loss_of: nn.Module = _WholeStep(model, step).train()
+    parts = [model, optimizer, schedule, scaler, *stateful]
+
+    log, best = [], None
+    if run and (state := run.restore()):
+        log, best = state["log"], state["best"]
+        for part, saved in zip(parts, state["parts"], strict=True):
+            part.load_state_dict(saved)
+        say(f"Resuming after epoch {len(log)}, from {run.checkpoint}.")
+    loss_of: nn.Module = _WholeStep(model, step)
     if WORLD_SIZE > 1:
         loss_of = nn.parallel.DistributedDataParallel(loss_of)
-        torch.manual_seed(args.seed + RANK)
 
-    for epoch in range(args.epochs):
+    for epoch in range(len(log), args.epochs):
+        # Each epoch has its own seed, so a resumed run draws what an unbroken one would.
+        torch.manual_seed(hash((args.seed, epoch, RANK)))
         sampler.set_epoch(epoch)
+        loss_of.train()
         title, total = f"epoch {epoch + 1}/{args.epochs}", torch.zeros((), device=DEVICE)
+        began, lr = time.perf_counter(), max(schedule.get_last_lr())
         for inputs, target in batches(data, args, title, sampler=sampler, drop_last=True):
             with autocast(args):
                 loss = loss_of(inputs, target)
@@ -139,8 +77,96 @@ def fit(model: mlcls.Classifier, step: Step, data: Dataset, args: argparse.Names
             scaler.update()
             schedule.step()
             total += loss.detach()
-        say(f"{title}: loss {total / steps:.3f}")
+        if not all(weight.isfinite().all() for weight in model.parameters()):
+            raise SystemExit(f"the weights are not finite after {title}; lower --lr, or add --clip")
+        if WORLD_SIZE > 1:
+            dist.all_reduce(total)
+
+        row = {"epoch": epoch + 1, "lr": lr, "loss": total.item() / steps / WORLD_SIZE}
+        line = f"{title}: loss {row['loss']:.3f}"
+        if validate:
+            row["validation"] = score = float(validate())
+            line += f" validation {100 * score:.1f}"
+            if best is None or score >= best["score"]:
+                weights = {key: t.to("cpu", copy=True) for key, t in model.state_dict().items()}
+                best = {"epoch": epoch + 1, "score": score, "weights": weights}
+        log.append(row | {"seconds": round(time.perf_counter() - began, 1)})
+        if run:
+            run.keep({"log": log, "best": best, "parts": [part.state_dict() for part in parts]})
+        say(line)
+
+    if best:
+        model.load_state_dict(best["weights"])
+        say(f"Keeping epoch {best['epoch']}, the best on validation.")
     model.eval()
+
+
+def create_optimizer(model: mlcls.Classifier, args: argparse.Namespace) -> torch.optim.Optimizer:
+    groups = model.param_groups(
+        args.lr, backbone_lr=args.backbone_lr, weight_decay=args.weight_decay
+    )
+    if args.optimizer == "sgd":
+        return torch.optim.SGD(groups, momentum=0.9)
+    return torch.optim.AdamW(groups, fused=True)
+
+
+def create_schedule(
+    optimizer: torch.optim.Optimizer, steps_per_epoch: int, args: argparse.Namespace
+) -> LRScheduler:
+    if not (args.milestones or args.step_every):
+        if args.step_factor is not None:
+            raise SystemExit("--step-factor needs --milestones or --step-every")
+        return one_cycle(optimizer, args.epochs * steps_per_epoch)
+    epochs = args.milestones or range(args.step_every, args.epochs, args.step_every)
+    factor = 0.1 if args.step_factor is None else args.step_factor
+    return MultiStepLR(optimizer, [epoch * steps_per_epoch for epoch in epochs], factor)
+
+
+def one_cycle(optimizer: torch.optim.Optimizer, steps: int) -> OneCycleLR:
+    """A schedule that peaks at each group's learning rate."""
+    peaks = [group["lr"] for group in optimizer.param_groups]
+    return OneCycleLR(optimizer, peaks, total_steps=steps, cycle_momentum=False)
+
+
+def logits(model: nn.Module, inputs: Inputs) -> Tensor:
+    return model(inputs).logits
+
+
+@torch.no_grad()
+def outputs_on(
+    data: Dataset,
+    model: nn.Module,
+    args: argparse.Namespace,
+    compute: Callable[[nn.Module, Inputs], Tensor] = logits,
+) -> Tensor:
+    """A row for each image, in eval mode and on the CPU. All processes share the work."""
+    model.eval()
+    if WORLD_SIZE > 1:  # Score the BatchNorm statistics that get saved.
+        for buffer in model.buffers():
+            dist.broadcast(buffer, src=0)
+    share = torch.arange(len(data)).tensor_split(WORLD_SIZE)[RANK].tolist()
+    own = []
+    for inputs, _ in batches(Subset(data, share), args, "scoring"):
+        with autocast(args):
+            own.append(compute(model, inputs).float().cpu())
+    shares = [own] * WORLD_SIZE
+    if WORLD_SIZE > 1:
+        dist.all_gather_object(shares, own)
+    return torch.cat([batch for some in shares for batch in some])
+
+
+def autocast(args: argparse.Namespace) -> torch.autocast:
+    dtype = torch.float16 if args.precision == "float16" else torch.bfloat16
+    return torch.autocast(DEVICE.type, dtype, enabled=args.precision != "float32")
+
+
+def batches(data: Dataset, args: argparse.Namespace, title: str, **options: Any) -> Iterator[list]:
+    """The batches on the device, behind a progress bar."""
+    loader = DataLoader(
+        data, args.batch_size, num_workers=args.workers, pin_memory=DEVICE.type == "cuda", **options
+    )
+    for batch in tqdm(loader, title, leave=False, disable=None if RANK == 0 else True):
+        yield _to_device(batch)
 
 
 class _WholeStep(nn.Module):
@@ -150,11 +176,11 @@ class _WholeStep(nn.Module):
         super().__init__()
         self.model, self.step = model, step
 
-    def forward(self, inputs: Any, target: Tensor) -> Tensor:
+    def forward(self, inputs: Inputs, target: Tensor) -> Tensor:
         return self.step(self.model, inputs, target)
 
 
-def _to_device(batch: Any) -> Any:
+def _to_device(batch: Tensor | list) -> Tensor | list:
     if isinstance(batch, Tensor):
-        return batch.to(DEVICE, non_blocking=True)
+        return batch.to(DEVICE, non_blocking=DEVICE.type == "cuda")
     return [_to_device(part) for part in batch]

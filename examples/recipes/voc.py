@@ -1,7 +1,6 @@
 """Train a multi-label head on PASCAL VOC 2007, and print the papers' metrics."""
 
 from pathlib import Path
-from typing import Any
 from xml.etree import ElementTree
 
 import torch
@@ -11,8 +10,8 @@ import mlcls
 
 from .multilabel import multilabel_parser, run
 from .photos import Split
+from .processes import WORLD_SIZE, process_group
 from .steps import UNKNOWN
-from .training import WORLD_SIZE, process_group
 
 NAMES = [
     *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
@@ -28,7 +27,7 @@ ALIASES = {
 }
 
 
-def read_objects(root: Path, image_set: str, download: bool = False) -> dict[str, list[Any]]:
+def read_objects(root: Path, image_set: str, download: bool = False) -> dict[str, list[dict]]:
     """The annotated objects of each image file."""
     voc = VOCDetection(root, year="2007", image_set=image_set, download=download)
     trees = (voc.parse_voc_xml(ElementTree.parse(file).getroot()) for file in voc.annotations)

@@ -68,7 +68,8 @@ def test_the_voc_example_trains_under_the_rules(words, tmp_path, capsys):
         (folder / "ImageSets" / "Main" / f"{split}.txt").write_text("0\n1\n2\n3\n")
     tiny = "--backbone test_resnet --no-pretrained --size 64 --workers 0 --epochs 6 --batch-size 4"
     with CudaRules() as rules:
-        voc.main(["--root", str(tmp_path), *f"{tiny} --precision bfloat16 {words}".split()])
+        folders = ["--root", str(tmp_path), "--out", str(tmp_path / "run")]
+        voc.main([*folders, *f"{tiny} --precision bfloat16 {words}".split()])
 
     # A script loads its photos and prints its results, so it has to wait for the device.
     assert set(rules.broken) <= {HOST_READ, BLOCKING_COPY}

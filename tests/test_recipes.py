@@ -1,0 +1,266 @@
+"""The trainer survives a real run: kills, resuming, the best epoch, schedules and own heads."""
+
+import csv
+import json
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from torch.utils.data import TensorDataset
+
+import mlcls
+from examples.recipes import coco, fine_grained, training
+from examples.recipes.options import new_parser
+from examples.recipes.photos import Split, hold_out
+from examples.recipes.runs import Run
+from mlcls.heads import registry
+
+ROOT = Path(__file__).parents[1]
+TINY = "--backbone test_resnet --no-pretrained --size 32 --batch-size 4 --workers 0 --epochs 3"
+OWN_HEAD = """
+import os, signal
+from typing import NamedTuple
+
+import torch
+
+import mlcls
+
+sizes = set()
+
+
+class Output(NamedTuple):
+    logits: torch.Tensor
+
+
+@mlcls.register_head("mine")
+class Mine(torch.nn.Module):
+    def __init__(self, in_channels, num_classes):
+        super().__init__()
+        self.num_classes, self.steps = num_classes, 0
+        self.dropout, self.linear = torch.nn.Dropout(), torch.nn.Linear(in_channels, num_classes)
+
+    def forward(self, features):
+        sizes.add((self.training, features.shape[-1]))
+        self.steps += self.training
+        if str(self.steps) == os.environ.get("DIE_AT"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return Output(self.linear(self.dropout(features.mean((2, 3)))))
+"""
+
+
+@pytest.fixture(autouse=True)
+def photos(tmp_path, monkeypatch):
+    """Sixteen photos of noise, so that every crop differs, as COCO and as an ImageFolder."""
+    monkeypatch.chdir(tmp_path)
+    for number in range(16):
+        photo = Image.fromarray(torch.randint(256, (40, 40, 3), dtype=torch.uint8).numpy())
+        for folder in "coco/train2014", "coco/val2014", f"birds/{'ab'[number % 2]}":
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            photo.save(f"{folder}/{number}.jpg")
+    annotations = {
+        "categories": [{"id": 0, "name": "cat"}, {"id": 1, "name": "dog"}],
+        "images": [{"id": number, "file_name": f"{number}.jpg"} for number in range(16)],
+        "annotations": [{"image_id": n, "category_id": n % 2} for n in range(16)],
+    }
+    Path("coco/annotations").mkdir()
+    for split in "train2014", "val2014":
+        Path(f"coco/annotations/instances_{split}.json").write_text(json.dumps(annotations))
+
+
+@pytest.fixture
+def own_head(monkeypatch):
+    Path("my_head.py").write_text(OWN_HEAD)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(registry, "_HEADS", dict(registry._HEADS))
+    yield "--head mine --head-file my_head.py"
+    sys.modules.pop("my_head", None)
+
+
+def train(words, script=coco):
+    root = "coco" if script is coco else "birds"
+    script.main(f"--root {root} {TINY} {words}".split())
+
+
+def log_of(folder):
+    with open(Path(folder, "log.csv")) as file:
+        return [row | {"seconds": None} for row in csv.DictReader(file)]
+
+
+def assert_same_runs(first, second):
+    weights = (load_file(Path(run, "model", "model.safetensors")) for run in (first, second))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert log_of(first) == log_of(second)
+    assert [row["epoch"] for row in log_of(second)] == ["1", "2", "3"]
+    assert not Path(second, "checkpoint.pt").exists()
+
+
+def interrupt(monkeypatch, owner, name, call, action):
+    """Stop `action` where it calls `owner.name` for this time."""
+    original, calls = getattr(owner, name), []
+
+    def dying(*args, **options):
+        calls.append(None)
+        if len(calls) == call:
+            raise KeyboardInterrupt
+        return original(*args, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, dying)
+        with pytest.raises(KeyboardInterrupt):
+            action()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's sums vary from run to run")
+@pytest.mark.parametrize(
+    ("script", "words", "dies_in"),
+    [
+        (coco, "--head lse_pool --hold-out 0.25", (torch.Tensor, "backward", 5)),
+        (coco, "--head cadm --frozen --optimizer sgd --milestones 2", (torch, "save", 2)),
+        (coco, "--head avg_pool --hold-out 0.25", (mlcls.Classifier, "save_pretrained", 1)),
+        (fine_grained, "--hold-out 0.25", (torch.Tensor, "backward", 4)),
+    ],
+)
+def test_an_interrupted_run_resumes_to_the_same_result(script, words, dies_in, monkeypatch, capsys):
+    train(f"{words} --out whole", script)
+    interrupt(monkeypatch, *dies_in, lambda: train(f"{words} --out broken", script))
+    capsys.readouterr()
+    train(f"{words} --out broken", script)
+    assert "Resuming after epoch" in capsys.readouterr().out
+    assert_same_runs("whole", "broken")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's sums vary from run to run")
+def test_the_same_command_resumes_after_a_kill(own_head, monkeypatch, capsys):
+    command = [sys.executable, ROOT / "examples/coco.py", *f"--root coco {TINY} {own_head}".split()]
+    with monkeypatch.context() as patch:
+        patch.setenv("DIE_AT", "7")
+        patch.setenv("OMP_NUM_THREADS", "1")
+        assert subprocess.run(command, timeout=300).returncode == -signal.SIGKILL
+    (killed,) = Path("runs").iterdir()
+    train(own_head)
+    assert "Resuming after epoch 1" in capsys.readouterr().out
+    train(f"{own_head} --out whole")
+    assert_same_runs("whole", killed)
+
+
+def test_a_folder_refuses_other_options_photos_and_labels():
+    def claim(words="", paths=("birds/a/0.jpg",), label=0):
+        args = new_parser(None).parse_args(f"--out run {words}".split())
+        return Run(args, Split(paths, torch.tensor([label])))
+
+    claim()
+    claim("--workers 3 --save elsewhere", ["coco/val2014/0.jpg"])
+    with pytest.raises(SystemExit, match="differs from this one in epochs"):
+        claim("--epochs 9")
+    for change in {"paths": ["birds/a/2.jpg"]}, {"label": 1}:
+        with pytest.raises(SystemExit, match="in photos and labels"):
+            claim(**change)
+    with pytest.raises(SystemExit, match="1 of 1 photos are missing"):
+        claim(paths=["gone.jpg"])
+    Path("log.csv").write_text("mine")
+    with pytest.raises(SystemExit, match="another program's run"):
+        claim("--out .")
+
+
+def fit_a_head(words, **options):
+    args = new_parser(None).parse_args(f"--lr 1 --batch-size 2 --workers 0 {words}".split())
+    model = mlcls.Classifier(torch.nn.Identity(), mlcls.create_head("avg_pool", 3, 2))
+    data = TensorDataset(torch.randn(4, 3, 1, 1), torch.eye(4, 2))
+    options = {name: make(model, args) for name, make in options.items()}
+    training.fit(model, lambda model, x, _: model(x).logits.square().mean(), data, args, **options)
+    return model
+
+
+def test_training_ends_in_the_state_that_was_best_on_validation():
+    scores, states = [0.2, 0.7, 0.5, 0.6], []
+
+    def validator(model, args):
+        def validate():
+            states.append(torch.nn.utils.parameters_to_vector(model.parameters()))
+            return scores[len(states) - 1]
+
+        return validate
+
+    model = fit_a_head("--epochs 4", validate=validator)
+    final = torch.nn.utils.parameters_to_vector(model.parameters())
+    assert [final.equal(state) for state in states] == [False, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("words", "rates"),
+    [
+        ("--milestones 2 3", [1, 1, 0.1, 0.01, 0.01]),
+        ("--step-every 2 --step-factor 0.9", [1, 1, 0.9, 0.9, 0.81]),
+    ],
+)
+def test_the_log_shows_the_schedule_in_steps(words, rates):
+    fit_a_head(f"--epochs 5 --out run {words}", run=lambda model, args: Run(args))
+    assert [float(row["lr"]) for row in log_of("run")] == pytest.approx(rates)
+
+
+def test_a_run_that_diverges_stops():
+    with pytest.raises(SystemExit, match="not finite after epoch"):
+        fit_a_head("--optimizer sgd --lr 1e30 --precision float32")
+
+
+@pytest.mark.parametrize(("count", "share", "held"), [(199, None, 0), (200, None, 20), (200, 0, 0)])
+def test_held_out_photos_are_never_trained_on(count, share, held):
+    whole = Split([f"{number}.jpg" for number in range(count)], torch.arange(count) % 4)
+    kept, val = hold_out(whole, None, share)
+    assert len(val) == held
+    assert sorted([*kept.paths, *val.paths]) == sorted(whole.paths)
+
+
+@pytest.mark.slow
+def test_an_own_head_trains_at_one_size_and_is_tested_and_saved_at_another(own_head):
+    with pytest.raises(SystemExit, match="--head-file"):
+        train("--head mine")
+    train(f"{own_head} --size 64 --test-size 96 --hold-out 0.25 --epochs 1 --save model")
+    assert sys.modules["my_head"].sizes == {(True, 2), (False, 3)}
+    model = mlcls.Classifier.from_pretrained("model")
+    assert model.backbone.input_size == (3, 96, 96)
+    assert model.thresholds is not None
+    assert len(model.predict(["birds/a/0.jpg"], progress=False)) == 1
+
+
+@pytest.mark.slow
+def test_the_printed_map_is_the_saved_models_in_the_variant_asked_for(capsys):
+    train("--head avg_pool --epochs 1 --precision float32 --ap-variant 11_point --save model")
+    titles, values = re.search(r"(.*mAP.*)\n *all(.*)", capsys.readouterr().out).groups()
+    printed = float(values.split()[titles.split().index("mAP")])
+    test, _ = coco.read_split(Path("coco"), "val2014")
+    logits = mlcls.Classifier.from_pretrained("model").predict_logits(test.paths, progress=False)
+    eleven, step = (
+        100 * mlcls.metrics.mean_average_precision(logits, test.targets, variant=variant)
+        for variant in ("11_point", "step")
+    )
+    assert printed == pytest.approx(eleven, abs=0.06)
+    assert printed != pytest.approx(step, abs=0.06)
+
+
+def full_size_commands():
+    section = (ROOT / "docs/examples.md").read_text(encoding="utf-8").split("# Full-size")[1]
+    return re.findall(r"^python examples/(\w+)\.py (.*)", section.replace("\\\n", ""), re.M)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "words"), full_size_commands())
+def test_the_manuals_full_size_commands_run_on_a_small_backbone(script, words, capsys):
+    Path("birds").rename("cub")
+    Path("glove.6B.300d.txt").write_text("dog 3 4\ncat 1 2\n")
+    Path("assertions.csv").write_text("/a/x\t/r/RelatedTo\t/c/en/cat\t/c/en/dog\t{}\n")
+    words = shlex.split(f"{words.replace('.csv.gz', '.csv')} {TINY} --size 64 --test-size 96")
+    {"coco": coco, "fine_grained": fine_grained}[script].main(
+        [*words, "--epochs=1", "--save=model"]
+    )
+    assert re.search("mAP|top-1", capsys.readouterr().out)
+    assert mlcls.Classifier.from_pretrained("model").class_names in (["cat", "dog"], ["a", "b"])
