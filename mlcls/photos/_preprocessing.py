@@ -103,6 +103,12 @@ class Preprocessing:
         """The arguments of timm's `create_transform` that bring a photo to the size."""
         return {key: getattr(self, key) for key in ("interpolation", "crop_pct", "crop_mode")}
 
+    @property
+    def fill(self) -> list[int]:
+        """The colour around a resized photo that is smaller than the input."""
+        colour = [round(255 * value) * (self.crop_mode == "border") for value in self.mean]
+        return colour * (self.input_size[0] // len(colour))
+
     def transform(self, augment: Callable[[Image.Image], Image.Image] | None = None) -> Compose:
         """From a path or a PIL image to a `(C, H, W)` tensor.
 
@@ -124,20 +130,19 @@ class Preprocessing:
     def frame(self, photo: Photo) -> Framed:
         """All but the normalisation, which `normalize` does for a batch on any device."""
         resized, size = self._resized(photo)
-        fill = [round(255 * value) for value in self.mean] if self.crop_mode == "border" else 0
-        cropped = center_crop_or_pad(resized, list(self.input_size[1:]), fill)
+        cropped = center_crop_or_pad(resized, list(self.input_size[1:]), self.fill)
         pixels = torch.from_numpy(np.atleast_3d(np.array(cropped)))
         return Framed(pixels, size[::-1], resized.size[::-1])
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """From `(B, H, W, C)` uint8 to `(B, C, H, W)` float32."""
-        images = pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+        images = pixels.permute(0, 3, 1, 2).contiguous().to(torch.float32, copy=True)
         # Filled on the device, since a copy from the host would wait for the GPU.
         mean, std = (
             torch.stack([images.new_full((1, 1), value) for value in values])
             for values in (self.mean, self.std)
         )
-        return (images / 255).sub_(mean).div_(std)
+        return images.div_(255).sub_(mean).div_(std)
 
     def _reader(self) -> ReadPhoto:
         return ReadPhoto(self.input_size[0], self.value_range)
