@@ -3,6 +3,7 @@
 from mlcls.inference._batches import Batches, OnError
 from mlcls.inference._decisions import Decisions
 from mlcls.inference._encoding import Features, encode
+from mlcls.inference._export import export_onnx
 from mlcls.inference._fingerprint import Fingerprint
 from mlcls.inference._locating import locate
 from mlcls.inference._predicting import predict, predict_logits
@@ -14,6 +15,7 @@ __all__ = [
     "Fingerprint",
     "OnError",
     "encode",
+    "export_onnx",
     "locate",
     "predict",
     "predict_logits",

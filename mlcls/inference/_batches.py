@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 
 from mlcls._checks import check_choice, check_sizes
 from mlcls._precision import to_device
+from mlcls.backbone import Backbone
 from mlcls.backbone.probing import evaluating
 from mlcls.photos import Framed, Photo, Preprocessing
 
@@ -31,12 +32,13 @@ class Batches:
 
     photos: Iterable[Photo]
     preprocessing: Preprocessing
-    batch_size: int
+    batch_size: int | None
     progress: bool
     on_error: OnError = "raise"
 
     def __post_init__(self) -> None:
-        check_sizes(batch_size=self.batch_size)
+        if self.batch_size is not None:
+            check_sizes(batch_size=self.batch_size)
         if not callable(self.on_error):
             check_choice("on_error", self.on_error, ("raise", "skip"))
         if isinstance(self.photos, str | os.PathLike | Image.Image):
@@ -53,22 +55,30 @@ class Batches:
         The next batch is read while the model runs.
         """
         weight = next(model.parameters(), torch.empty(0))
+        cores, on_cpu = _usable_cores(), weight.is_cpu
+        # A CPU is faster on small batches, whose activations fit into memory that it can reuse.
+        size = self.batch_size or (min(max(8, cores), 32) if on_cpu else 32)
+        # Its convolutions are faster channels-last, which a user's own trunk may not take.
+        channels_last = on_cpu and any(isinstance(part, Backbone) for part in model.modules())
+        layout = torch.channels_last if channels_last else torch.contiguous_format
         remaining, results = iter(self.photos), list[T | None]()
         with (
             self.progress_bar() as bar,
-            ThreadPoolExecutor(_usable_cores()) as readers,
+            ThreadPoolExecutor(cores) as readers,
             evaluating(model),
             torch.no_grad(),
         ):
 
             def start_batch() -> list[_Reading]:
-                return [self._start(photo, readers) for photo in islice(remaining, self.batch_size)]
+                return [self._start(photo, readers) for photo in islice(remaining, size)]
 
             reading = start_batch()
             while batch := [self._finish(*photo) for photo in reading]:
                 reading = start_batch()
                 readable = [photo for photo in batch if photo is not None]
-                done = iter(work(self._images(readable, weight), readable) if readable else ())
+                done = iter(
+                    work(self._images(readable, weight, layout), readable) if readable else ()
+                )
                 results += [None if photo is None else next(done) for photo in batch]
                 bar.update(len(batch))
         return results
@@ -102,11 +112,11 @@ class Batches:
             warnings.warn(f"skipped a photo: {result}", stacklevel=1)
         return None
 
-    def _images(self, photos: list[Framed], weight: Tensor) -> Tensor:
+    def _images(self, photos: list[Framed], weight: Tensor, layout: torch.memory_format) -> Tensor:
         """Bytes are a quarter of the size of floats, so they are normalised on arrival."""
         pixels = torch.stack([photo.pixels for photo in photos])
         pixels = to_device(pixels.pin_memory() if weight.is_cuda else pixels, weight.device)
-        return self.preprocessing.normalize(pixels).to(weight.dtype)
+        return self.preprocessing.normalize(pixels).to(weight.dtype, memory_format=layout)
 
 
 def _usable_cores() -> int:

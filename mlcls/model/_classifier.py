@@ -215,7 +215,7 @@ class Classifier(nn.Module):
         photos: Iterable[Photo],
         *,
         cache: str | os.PathLike[str] | None = None,
-        batch_size: int = 32,
+        batch_size: int | None = None,
         progress: bool = True,
     ) -> inference.Features:
         """Run the backbone once, so that the head can train on `features[rows]`.
@@ -224,7 +224,7 @@ class Classifier(nn.Module):
             photos: Paths or PIL images. They are read a batch at a time.
             cache: A folder that keeps the features in float16, in place of memory. A later call
                 computes only what is missing for this backbone, size, preprocessing and photo.
-            batch_size: How many photos pass through the backbone at once.
+            batch_size: How many photos pass through the backbone at once, as in `predict`.
             progress: Show a progress bar.
         """
         batches = self._batches(photos, batch_size, progress)
@@ -234,7 +234,7 @@ class Classifier(nn.Module):
         self,
         photos: Iterable[Photo],
         *,
-        batch_size: int = 32,
+        batch_size: int | None = None,
         progress: bool = True,
         on_error: OnError = "raise",
     ) -> Tensor:
@@ -251,7 +251,7 @@ class Classifier(nn.Module):
         photos: Iterable[Photo],
         *,
         top_k: int | None = None,
-        batch_size: int = 32,
+        batch_size: int | None = None,
         progress: bool = True,
         on_error: OnError = "raise",
     ) -> list[list[tuple[str, float]] | None]:
@@ -264,7 +264,8 @@ class Classifier(nn.Module):
             photos: Paths or PIL images. They are read a batch at a time.
             top_k: Consider only each photo's k highest logits. A single-label model names so
                 many classes, and one by default.
-            batch_size: How many photos pass through the model at once.
+            batch_size: How many photos pass through the model at once. The default is 32 on a
+                GPU, and on a CPU one for each core, from 8 to 32.
             progress: Show a progress bar.
             on_error: `"skip"` puts `None` in the place of a photo that cannot be read, and warns
                 of its name and the reason. A function skips it too, and is called with the photo
@@ -334,6 +335,16 @@ class Classifier(nn.Module):
             refine=refine,
             top_k=top_k,
         )
+
+    def export_onnx(self, path: str | os.PathLike[str]) -> None:
+        """Write one ONNX file that decides as `predict` does. It needs the `onnx` extra.
+
+        Its input `pixels` is `(B, H, W, C)` uint8 at the model's size, and its outputs are
+        `probabilities` and boolean `labels`, both `(B, K)`. Its metadata holds `class_names` and
+        the `resizing`, as JSON. If the export fails, an earlier file at the path stays whole.
+        """
+        preprocessing = settled_preprocessing(self.backbone)
+        inference.export_onnx(self.logits_only(), preprocessing, self._current_decisions(), path)
 
     @torch.inference_mode(False)
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
@@ -438,7 +449,7 @@ class Classifier(nn.Module):
         return model.eval()
 
     def _batches(
-        self, photos: Iterable[Photo], size: int, progress: bool, on_error: OnError = "raise"
+        self, photos: Iterable[Photo], size: int | None, progress: bool, on_error: OnError = "raise"
     ) -> Batches:
         return Batches(photos, settled_preprocessing(self.backbone), size, progress, on_error)
 
