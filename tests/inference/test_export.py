@@ -144,7 +144,7 @@ class Odd(nn.Conv2d):
     ("change", "message"),
     [
         (lambda x: x if x.sum() > 0 else -x, "data-dependent"),
-        (lambda x: x - x.mean(dim=0), "nothing was written"),
+        (lambda x: 100 * (x - x.mean(dim=0)), "nothing was written"),
         (lambda x: x * torch.nan, "NaN"),
     ],
 )
