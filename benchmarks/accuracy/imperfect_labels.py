@@ -11,7 +11,6 @@ from typing import Any
 import timm.loss
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -40,34 +39,11 @@ def rejection(last_share: float) -> Loss:
     return lambda logits, target, progress: criterion(logits, target, share=last_share * progress)
 
 
-def entropy(alpha: float) -> Loss:
-    """Zhou et al., ECCV 2022: an unknown label costs −α·H(p)."""
-
-    def loss(logits: Tensor, target: Tensor, progress: float) -> Tensor:
-        uncertainty = F.softplus(logits) - logits.sigmoid() * logits
-        return torch.where(target == 1, F.softplus(-logits), -alpha * uncertainty).sum(1).mean()
-
-    return loss
-
-
-class Head(LSEPoolHead):
-    """`lse_pool` without context. Kim et al., CVPR 2023, multiply positive scores by `boost`."""
-
-    def __init__(self, in_channels: int, num_classes: int, boost: float) -> None:
-        super().__init__(in_channels, num_classes, context=False, dropout=0.2)
-        self.boost = boost
-
-    def _score(self, features: Tensor, detach: bool = False) -> Tensor:
-        scores = super()._score(features, detach)
-        return scores + (self.boost - 1) * scores.relu()
-
-
 @dataclass
 class Recipe:
     """One way to train the head."""
 
     loss: Loss = field(default_factory=lambda: assuming_absent(losses.BCELoss()))
-    boost: float = 1
     epochs: int = 8
     weights: Tensor | None = None
     mixed: tuple[Features, int] | None = None  # a pool, and how many of it join each batch
@@ -107,7 +83,9 @@ class Case:
             return recipe.loss(logits, target, epoch / (recipe.epochs - 1))
 
         torch.manual_seed(seed)
-        head = Head(self.train.channels, self.train.targets.shape[1], recipe.boost)
+        head = LSEPoolHead(
+            self.train.channels, self.train.targets.shape[1], context=False, dropout=0.2
+        )
         fit_head(
             head, self.train, lr, step, epochs=recipe.epochs, weights=recipe.weights, seed=seed
         )
@@ -135,12 +113,8 @@ def missing_positives(complete: Case, all_labels: Result) -> str:
     methods = {
         "BCE, the rest as absent": {"": Recipe()},
         "Rejection": {f"share {s:g}": Recipe(rejection(s)) for s in (0.04, 0.02, 0.08)},
-        "Rejection with boost": {
-            f"share 0.04, boost {boost}": Recipe(rejection(0.04), boost) for boost in (2, 5)
-        },
         "Hill": {"": Recipe(assuming_absent(losses.HillLoss()))},
         "Asymmetric": {"": Recipe(assuming_absent(losses.AsymmetricLoss()))},
-        "Entropy": {f"alpha {alpha:g}": Recipe(entropy(alpha)) for alpha in (0.1, 0.03, 0.3)},
     }
     results = [case.tuned(name, recipes) for name, recipes in methods.items()]
 
@@ -182,14 +156,13 @@ def few_photos(complete: Case, photos: Split, args: argparse.Namespace) -> str:
     results = [
         case.tuned("BCE", {f"{epochs} epochs": Recipe(epochs=epochs) for epochs in (24, 48)})
     ]
-    for name, mix in {"mixup": partial(transforms.mixup, alpha=1), "SpliceMix": mosaics}.items():
-        compute = partial(mixed_features, photos.select(rows), args, mix)
-        pool = Features(**kept(case.folder.parent / f"pool-{name}.pt", compute))
-        recipes = {
-            f"{epochs} epochs, {count} a batch": Recipe(epochs=epochs, mixed=(pool, count))
-            for epochs, count in [(24, 8), (24, 32), (48, 8)]
-        }
-        results.append(case.tuned(name, recipes))
+    compute = partial(mixed_features, photos.select(rows), args)
+    pool = Features(**kept(case.folder.parent / "pool-mixup.pt", compute))
+    recipes = {
+        f"{epochs} epochs, {count} a batch": Recipe(epochs=epochs, mixed=(pool, count))
+        for epochs, count in [(24, 8), (24, 32), (48, 8)]
+    }
+    results.append(case.tuned("mixup", recipes))
     return map_table(f"{FEW} photos", results, results[0], case.test.targets)
 
 
@@ -201,9 +174,7 @@ def keep_one_positive(targets: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def mixed_features(
-    photos: Split, args: argparse.Namespace, mix: Callable[..., Any]
-) -> dict[str, Any]:
+def mixed_features(photos: Split, args: argparse.Namespace) -> dict[str, Any]:
     """The fields of `Features`, for as many mixed images as there are photos."""
     backbone = mlcls.Backbone(args.backbone, pretrained=args.pretrained, img_size=args.size)
     backbone.to(DEVICE).eval()
@@ -214,23 +185,7 @@ def mixed_features(
     features, targets = [], []
     while sum(map(len, targets)) < len(photos):
         for batch in loader:
-            images, target = mix(*batch)
+            images, target = transforms.mixup(*batch, alpha=1)
             features.append(backbone(images.to(DEVICE)).half().contiguous().cpu())
             targets.append(target)
     return {"stages": [torch.cat(features)], "targets": torch.cat(targets)}
-
-
-def mosaics(images: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Wang et al.'s SpliceMix: one shrunken grid for every four images, with all their labels."""
-    orders, draws = (
-        torch.rand(len(images) // 4, len(images)).argsort(),
-        torch.rand(len(images) // 4),
-    )
-    grids, unions = [], []
-    for order, draw in zip(orders, draws, strict=True):
-        rows, columns = (1, 2) if draw < 0.3 else (2, 2) if draw < 0.7 else (2, 3)
-        members = order[: rows * columns]
-        grid = rearrange(images[members], "(r c) d h w -> 1 d (r h) (c w)", r=rows)
-        grids.append(F.interpolate(grid, images.shape[2:], mode="bilinear", antialias=True))
-        unions.append(target[members].amax(0))
-    return torch.cat(grids), torch.stack(unions)

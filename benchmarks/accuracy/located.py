@@ -15,7 +15,7 @@ from examples.recipes import voc
 from examples.recipes.photos import Photos, Split
 from examples.recipes.processes import DEVICE
 from examples.recipes.steps import UNKNOWN
-from mlcls import localize, metrics
+from mlcls import Backbone, localize, metrics
 
 
 class Remembered(nn.Module):
@@ -47,7 +47,7 @@ class Example(NamedTuple):
     size: tuple[int, int]
 
 
-def read_examples(root: Path, image_set: str, count: int, backbone: Any) -> list[Example]:
+def read_examples(root: Path, image_set: str, count: int, backbone: Backbone) -> list[Example]:
     """The split's first photos. A class with only "difficult" objects has no box in its photo."""
     split, objects = voc.read_split(root, image_set), voc.read_objects(root, image_set)
     photos, examples = Photos(Split(split.paths[:count], split.targets), backbone), []
