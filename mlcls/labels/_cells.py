@@ -16,15 +16,16 @@ from mlcls.labels._lines import excerpt
 # What a spreadsheet shows for a formula that failed, such as #N/A or #REF!.
 FAILED = re.compile(r"#N/\w|#NV|#[^\sa-z]+[!?]|Err:\d+")
 # That, a total, a comment, or a long number that a spreadsheet rounded.
-NO_ID = re.compile(
-    rf"{FAILED.pattern}|(?i:(.* )?(sub)?totals?(:.*)?|sum:?|#+ .*|\d([.,]\d+)?e\+\d+)"
-)
+_TOTAL = r"(?i:(?:\S+ )?(?:sub)?totals?(?::.*)?|sum:?)"
+NO_ID = re.compile(rf"{FAILED.pattern}|{_TOTAL}|#+ .*|\d[.,]\d+[eE]\+\d+")
 _NEEDS_APOSTROPHE = re.compile(rf"'*([-=+@\s]|({NO_ID.pattern})$)")
 
 # Not every bracket opens a list: '(other)' and '[old] cat' are tags.
-LIST_START = re.compile(
+_LIST_START = re.compile(
     r"""[\[{(]\s*['"\[{]|[\[{][^\]}]*[\]}]?$|\([\d\s]*,[\d\s,]*\)$|(set)?\(\)$|(array|tensor)\("""
 )
+# Most lists have one kind of quote and no escapes, and are split at their quotes.
+_PLAIN_LIST = re.compile(r"""\[(['"])[^'"\\]*\1(?:,? ?\1[^'"\\]*\1)*\]""")
 _QUOTED = r"""'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*\""""
 _ITEM = re.compile(rf"(?:np\.\w+\()?({_QUOTED}|-?\d+(?:\.\d*)?)\)?")
 # Python and JSON put commas between the items, and NumPy only spaces.
@@ -81,12 +82,25 @@ def key_of(cell: object) -> str:
     return re.sub(r"(?<=\w)\.$", "", re.sub(r"(?<=\w)[-_](?=\w)", " ", text))
 
 
-def items_of(cell: object, separator: str | None) -> list[str]:
+def tags_in(cell: object, separator: str | None, given: set[str]) -> tuple[list[str], bool]:
+    """A cell's tags, and whether quotes set them apart. What is `given` is never taken apart."""
+    if not isinstance(cell, (str, bytes)) and isinstance(cell, Iterable):
+        return _items(cell, separator), True
+    tags = [text := unescaped(text_of(cell))]
+    if text.casefold() in given:
+        return tags, True
+    if plain := _PLAIN_LIST.fullmatch(text):
+        return text.split(plain[1])[1::2], True
+    tags = tags if separator is None else text.split(None if separator == " " else separator)
+    if _LIST_START.match(text) and {tag.strip().casefold() for tag in tags} - given:
+        return _items(text, separator), "'" in text or '"' in text
+    return tags, False
+
+
+def _items(cell: object, separator: str | None) -> list[str]:
     """The items of a list, which may be written as text."""
-    if isinstance(cell, np.ndarray | Tensor):
-        cell = np.atleast_1d(cell).tolist()
-    if isinstance(cell, dict) and list(cell) == ["choices"]:
-        return items_of(cell["choices"], separator)
+    cell = cell["choices"] if isinstance(cell, dict) and list(cell) == ["choices"] else cell
+    cell = np.atleast_1d(cell).tolist() if isinstance(cell, np.ndarray | Tensor) else cell
     if isinstance(cell, list | tuple | set | frozenset):
         if not any(isinstance(item, list | tuple | set | dict | np.ndarray) for item in cell):
             return [text_of(item) for item in cell]
@@ -107,6 +121,4 @@ def items_of(cell: object, separator: str | None) -> list[str]:
 def _unquoted(item: str) -> str:
     if item[0] not in "'\"":
         return text_of(float(item)) if "." in item else item
-    if "\\" not in item:
-        return item[1:-1]
-    return json.loads(item) if item[0] == '"' else literal_eval(item)
+    return (json.loads if item[0] == '"' else literal_eval)(item) if "\\" in item else item[1:-1]

@@ -39,6 +39,19 @@ class Sheet(NamedTuple):
             )
         return found[0]
 
+    def distinct(self, column: int) -> tuple[np.ndarray, list]:
+        """Which of a column's distinct cells each row has, and those, so as to judge each once."""
+        try:
+            codes, cells = self.cells[column].factorize(use_na_sentinel=False)
+        except TypeError:  # A list has no hash.
+            codes, cells = np.arange(len(self.cells)), self.cells[column]
+        return codes, cells.tolist()
+
+    def without(self, columns: list[int]) -> "Sheet":
+        kept = [column for column in range(len(self.header)) if column not in columns]
+        cells = self.cells[kept].set_axis(range(len(kept)), axis=1)
+        return Sheet(self.name, [self.header[column] for column in kept], cells)
+
     def error(self, row: int | np.integer, column: int, problem: str) -> ValueError:
         place = f"row {self.cells.index[row]}"
         if self.id_column not in (None, column):
@@ -132,7 +145,7 @@ def _from_text(path: Path, named: list[str], coded: list[str], encoding: str) ->
     with open_text(path, encoding) as (text, _):
         for _ in range(above):
             text.readline()
-        cells = pandas.read_csv(
+        chunks = pandas.read_csv(
             text,
             sep=r"\s+" if delimiter == " " else delimiter,
             header=None,
@@ -142,7 +155,10 @@ def _from_text(path: Path, named: list[str], coded: list[str], encoding: str) ->
             skip_blank_lines=False,
             skipinitialspace=True,
             na_filter=False,
+            low_memory=False,
+            chunksize=1 + 3_000_000 // len(header),
         )
+        cells = pandas.concat(chunks)
     return Sheet(str(path), header, cells.set_axis(np.flatnonzero(is_kept) + above + 1))
 
 
@@ -164,10 +180,11 @@ def _checked_rows(
 ) -> Iterator[bool]:
     """Whether each row holds cells. Pandas would pad a short row, and follow a stray quote."""
     for row, line in enumerate(lines, first):
-        if line.count(delimiter) == width - 1 and '"' not in line:
+        cells = _record(line, lines, delimiter) if '"' in line else []
+        if (len(cells) or line.count(delimiter) + 1) == width and "\n" not in "".join(cells):
             yield True
             continue
-        cells = _record(line, lines, delimiter)
+        cells = cells or line.split(delimiter)
         spanned = [part for part in delimiter.join(cells).split("\n") if part.strip()]
         if len(spanned) > 1 and all(part.count(delimiter) >= width - 1 for part in spanned):
             raise ValueError(

@@ -1,14 +1,12 @@
 """The classes in a column of tags. What looks like a misreading is refused."""
 
 import re
-from collections.abc import Iterable
 from functools import cache
-from itertools import chain
 
 import numpy as np
 
 from mlcls._checks import checked_class_names, repeated
-from mlcls.labels._cells import FAILED, LIST_START, items_of, key_of, name_of, text_of, unescaped
+from mlcls.labels._cells import FAILED, key_of, name_of, tags_in
 from mlcls.labels._lines import excerpt
 from mlcls.labels._names import nearest_name
 from mlcls.labels._sheet import Sheet
@@ -16,103 +14,85 @@ from mlcls.labels._sheet import Sheet
 _WAY_OUT = "or pass class_names, which are taken as written"
 
 
-class Tags:
-    """A tag stands for the number of its class, or for the negative number that `special` gives."""
+def read_tags(
+    sheet: Sheet, column: int, separator: str | None, names: list[str], special: dict[str, int]
+) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """The class names, and each tag's row and class, or the negative number that is `special`."""
+    from pandas import Series
 
-    def __init__(self, separator: str | None, names: list[str], special: dict[str, int]) -> None:
-        self.separator, self.names, self.special = separator, names, special
-        spelled = names and checked_class_names(map(name_of, names), to_look_up=True)
-        self.numbers = {name: number for number, name in enumerate(spelled)}
-        self.given = {*map(str.casefold, spelled), *special}
-        # Another spelling finds a given class too, unless two classes share it.
-        shared = repeated(map(key_of, names))
-        self.by_key = {key: k for k, key in enumerate(map(key_of, names)) if key not in shared}
-        self.unquoted: set[str] = set()
-        self.lengths: set[int] = set()
+    spelled = names and checked_class_names(map(name_of, names), to_look_up=True)
+    numbers = {name: number for number, name in enumerate(spelled)}
+    given = {*map(str.casefold, spelled), *special}
+    # Another spelling finds a given class too, unless two classes share it.
+    shared = repeated(keys := [key_of(name) for name in names])
+    by_key = {key: number for number, key in enumerate(keys) if key not in shared}
 
-    def read(self, sheet: Sheet, column: int) -> tuple[list[str], np.ndarray, np.ndarray]:
-        """The class names, and the row and the class of each tag."""
-        class_of = cache(self._class_of)
-
-        def classes_in(cell: object) -> list[int]:
-            classes = [class_of(tag) for tag in self._tags_in(cell) if tag.strip()]
-            self.lengths.add(len(classes))
-            return classes or [self.special[""]]
-
-        in_text, lists = cache(classes_in), []
-        try:
-            for cell in sheet.cells[column].tolist():
-                lists.append(in_text(cell) if isinstance(cell, str) else classes_in(cell))
-        except ValueError as error:
-            raise sheet.error(len(lists), column, str(error)) from None
-        if not self.names and (problem := self._misreading()):
-            raise ValueError(f"{sheet.name}: {problem}, {_WAY_OUT}")
-        rows = np.arange(len(lists)).repeat(list(map(len, lists)))
-        classes = np.fromiter(chain.from_iterable(lists), np.int32)
-        names = self.names or sorted(self.numbers, key=_numbers_first)
-        ranks = np.argsort([self.numbers[name_of(name)] for name in names])
-        return names, rows, np.where(classes < 0, classes, ranks[classes.clip(min=0)])
-
-    def _tags_in(self, cell: object) -> list[str]:
-        if not isinstance(cell, str | bytes) and isinstance(cell, Iterable):
-            return items_of(cell, self.separator)
-        tags = [text := unescaped(text_of(cell))]
-        if self.separator is not None and text.casefold() not in self.given:
-            tags = text.split(None if self.separator == " " else self.separator)
-        if LIST_START.match(text) and any(t.strip().casefold() not in self.given for t in tags):
-            tags = items_of(text, self.separator)
-            if "'" in text or '"' in text:
-                return tags
-        self.unquoted.update(tags)
-        return tags
-
-    def _class_of(self, tag: str) -> int:
+    @cache
+    def class_of(tag: str) -> int | None:
         name, key = name_of(tag), key_of(tag)
-        number = self.special.get(key, self.numbers.get(name, self.by_key.get(key)))
-        if number is not None and (self.names or number < 0):
-            return number
-        if self.names:
-            raise ValueError(
-                f"expected a tag among class_names, got {excerpt(name)}; the nearest is "
-                f"{nearest_name(name, self.numbers)!r}. Correct it, check separator=, or drop it: "
-                f"with absent=[{name!r}] or, if value= is given, with its rows"
-            )
-        if "\n" in tag.strip():
-            wanted, fix = "a tag on one line", "close the cell's quote, pass separator='\\n'"
-        elif FAILED.fullmatch(name):
-            wanted, fix = "a tag, not a spreadsheet's error", f"mend it, pass unknown=[{name!r}]"
-        elif name[0] + name[-1] in ("[]", "{}"):
-            wanted, fix = "brackets only around a whole list", "drop them"
-        else:
-            return self.numbers.setdefault(name, len(self.numbers))
-        raise ValueError(f"expected {wanted}, got {excerpt(tag)}; {fix}, {_WAY_OUT}")
+        if not name or key in special:
+            return special[key] if name else None
+        if name not in numbers and key not in by_key:
+            _check_new(tag, names)
+        return numbers.setdefault(name, by_key.get(key, len(numbers)))
 
-    def _misreading(self) -> str | None:
-        """What the classes as a whole give away."""
-        keys, lengths = {name: key_of(name) for name in self.numbers}, self.lengths - {0}
-        if not keys:
-            return "expected a tag, got none; check tags="
-        are_values = all(re.fullmatch(r"-?[01]|0\.\d+|true|false", key) for key in keys.values())
-        if are_values and (min(lengths) > 1 or max(lengths) > 2):
-            return f"expected tags, got rows of targets such as {[*keys][:3]}; use columns="
-        tags = {name_of(tag) for tag in self.unquoted} & set(keys)
-        for mark in sorted(set(re.findall(r"\W|_", "".join(tags))), key=lambda m: (m == " ", m)):
-            is_sure = mark in "|;｜；，、" or (mark == "," and self.separator is None)
-            if is_sure or ((mark == "," or max(lengths) == 1) and _are_lists(tags, mark)):
-                joined = excerpt(min(tag for tag in tags if mark in tag))
-                return f"expected one tag, got {joined}; if it is several, pass separator={mark!r}"
-        for key in repeated(keys.values()):
-            alike = sorted(name for name in keys if keys[name] == key)
-            return f"expected distinct tags, got {alike}, which differ only in case or form; fix it"
-        return None
+    codes, cells = sheet.distinct(column)
+    lists, unquoted = [], set()
+    for code, cell in enumerate(cells):
+        try:
+            tags, are_quoted = tags_in(cell, separator, given)
+            lists.append([k for k in map(class_of, tags) if k is not None] or [special[""]])
+        except ValueError as error:
+            raise sheet.error((codes == code).argmax(), column, str(error)) from None
+        unquoted.update(() if are_quoted else tags)
+    lengths = {len(classes) for classes in lists if classes[0] >= 0}
+    if not names and (problem := _misreading([*numbers], unquoted, lengths, separator)):
+        raise ValueError(f"{sheet.name}: {problem}, {_WAY_OUT}")
+    found = Series(lists).iloc[codes].reset_index(drop=True).explode()
+    classes, names = found.to_numpy(np.int32), names or sorted(numbers, key=_numbers_first)
+    ranks = np.argsort([numbers[name_of(name)] for name in names])
+    return names, found.index.to_numpy(), np.where(classes < 0, classes, ranks[classes.clip(0)])
 
 
-def _are_lists(tags: set[str], mark: str) -> bool:
-    """To split names makes more of them. Lists are made of few tags, and of shorter lists."""
-    joined = {tag for tag in tags if mark in tag.strip(mark)}
-    pieces = {piece.strip() for tag in joined for piece in tag.split(mark)} - {""}
-    ends = {end.strip() for t in joined for end in (t.partition(mark)[2], t.rpartition(mark)[0])}
-    return len(pieces - (tags - joined)) < len(joined) and not ends.isdisjoint(tags)
+def _check_new(tag: str, class_names: list[str]) -> None:
+    name = name_of(tag)
+    if class_names:
+        raise ValueError(
+            f"expected a tag among class_names, got {excerpt(name)}; the nearest is "
+            f"{nearest_name(name, class_names)!r}. Correct it, check separator=, or drop it: with "
+            f"absent=[{name!r}] or, if value= is given, with its rows"
+        )
+    for is_wrong, wanted, fix in [
+        ("\n" in tag.strip(), "a tag on one line", "close the quote, pass separator='\\n'"),
+        (FAILED.fullmatch(name), "no spreadsheet's error", f"mend it, pass unknown=[{name!r}]"),
+        (name[0] + name[-1] in ("[]", "{}"), "brackets only around a whole list", "drop them"),
+    ]:
+        if is_wrong:
+            raise ValueError(f"expected {wanted}, got {excerpt(tag)}; {fix}, {_WAY_OUT}")
+
+
+def _misreading(names: list[str], unquoted: set, lengths: set[int], separator: str | None) -> str:
+    """What the classes as a whole give away, with the numbers of tags that the cells have."""
+    if not (keys := [key_of(name) for name in names]):
+        return "expected a tag, got none; check tags="
+    are_values = all(re.fullmatch(r"-?[01]|0\.\d+|true|false", key) for key in keys)
+    if are_values and (min(lengths, default=0) > 1 or max(lengths, default=0) > 2):
+        return f"expected tags, got rows of targets that hold {names[:3]}; use columns="
+    tags = set(map(name_of, unquoted)).intersection(names)
+    for mark in sorted(set(re.findall(r"\W|_", "".join(tags))), key=lambda m: (m == " ", m)):
+        # Names hold commas and spaces too. But to split names makes more of them, whereas lists
+        # are made of few tags, and of shorter lists.
+        joined = {tag for tag in tags if mark in tag.strip(mark)}
+        pieces = {piece.strip() for tag in joined for piece in tag.split(mark)} - (tags - joined)
+        ends = {e.strip() for t in joined for e in (t.partition(mark)[2], t.rpartition(mark)[0])}
+        are_lists = len(pieces) < len(joined) and ends & tags and (mark == "," or lengths == {1})
+        if are_lists or mark in "|;｜；，、" + "," * (separator is None):
+            example = excerpt(min(tag for tag in tags if mark in tag))
+            return f"expected one tag, got {example}; if it is several, pass separator={mark!r}"
+    for twice in repeated(keys):
+        alike = sorted(name for name, key in zip(names, keys, strict=True) if key == twice)
+        return f"expected distinct tags, got {alike}, which differ only in case or form; unify them"
+    return ""
 
 
 def _numbers_first(name: str) -> tuple[bool, float, str]:

@@ -2,53 +2,25 @@
 
 from collections.abc import Iterable
 from os import PathLike
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from mlcls._checks import checked_class_names
 from mlcls._targets import check_ignore_index
-from mlcls.labels._cells import key_of, name_of, text_of, unescaped
+from mlcls.labels._cells import key_of, name_of, text_of
 from mlcls.labels._ids import with_ids
+from mlcls.labels._label_table import LabelTable
 from mlcls.labels._lines import excerpt
 from mlcls.labels._sheet import Sheet, read_sheet
-from mlcls.labels._tags import Tags
+from mlcls.labels._tags import read_tags
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 MAX_TARGETS = 1 << 32
-_PRESENT, _ABSENT, _UNKNOWN, _INVALID = 1, 0, -1, -2
-# What a tag stands for if it is not the number of a class.
-_NO_CLASS, _REST_UNKNOWN = -1, -2
-
-
-class _Fields(NamedTuple):
-    ids: list[str]
-    class_names: list[str]
-    targets: Tensor
-
-
-class LabelTable(_Fields):
-    """The `ids`, `class_names` and `targets` of a table. Row i of `targets` belongs to `ids[i]`."""
-
-    _rest: tuple[Sheet, np.ndarray]
-
-    def __getstate__(self) -> None:
-        """A pickle holds the three fields, and nothing of the other columns."""
-
-    def column(self, name: str) -> list[str] | None:
-        """Each id's text in another column, such as its split or patient. None if there is none."""
-        sheet, images = self._rest
-        if name_of(name).casefold() not in (sheet.header[i].casefold() for i in sheet.cells):
-            return None
-        column, texts = sheet.position(name_of(name)), dict[int, str]()
-        for row, text in enumerate(map(text_of, sheet.cells[column].tolist())):
-            if (first := texts.setdefault(images[row], text)) != text:
-                raise sheet.error(row, column, f"expected {first!r} as before, got {text!r}")
-        return [unescaped(text) for text in texts.values()]
+_PRESENT, _ABSENT, _UNKNOWN, _OTHER = 1, 0, -1, -2
 
 
 def read_table(
@@ -146,17 +118,17 @@ def read_table(
             else:
                 enter(images, np.full(len(images), k), _values(sheet, column, declared))
     else:
-        special = {"": _NO_CLASS}
-        for key, meaning in {}.items() if coded else declared.items():
-            special[key] = _REST_UNKNOWN if meaning == _UNKNOWN else _NO_CLASS
-        names, rows, classes = Tags(separator, names, special).read(sheet, positions[0])
+        # A tag that is declared absent names no class, and one declared unknown marks its image.
+        special = {key: _UNKNOWN if m == _UNKNOWN else _OTHER for key, m in declared.items()}
+        special = {"": _OTHER} | ({} if coded else special)
+        names, rows, classes = read_tags(sheet, positions[0], separator, names, special)
         if len(ids) * len(names) > MAX_TARGETS:
             raise ValueError(
                 f"{sheet.name}: expected at most {MAX_TARGETS:,} targets, got {len(ids):,} ids by "
                 f"{len(names):,} classes; check tags=, or read the table in parts"
             )
         labels = np.full((len(ids), len(names)), _UNKNOWN if coded else _ABSENT, np.int8)
-        labels[images[rows[classes == _REST_UNKNOWN]]] = _UNKNOWN
+        labels[images[rows[classes == _UNKNOWN]]] = _UNKNOWN
         rows, classes = rows[classes >= 0], classes[classes >= 0]
         if coded:
             tagged = sheet._replace(cells=sheet.cells.iloc[rows])
@@ -168,7 +140,7 @@ def read_table(
     if ignore_index != _UNKNOWN:
         targets[labels == _UNKNOWN] = ignore_index
     table = LabelTable(ids, names, torch.from_numpy(targets))
-    table._rest = sheet._replace(cells=sheet.cells.drop(columns=positions)), images
+    table._others, table._images = sheet.without(positions), images
     return table
 
 
@@ -184,15 +156,12 @@ def _declared(given: dict[int, object]) -> dict[str, int]:
 
 
 def _values(sheet: Sheet, column: int, declared: dict[str, int]) -> np.ndarray:
-    """Whether each cell says present, absent or unknown. Each distinct value is judged once."""
-    cells = sheet.cells[column]
-    cells = (cells.map(text_of) if cells.dtype == object else cells).astype("category").array
-    texts = [*map(text_of, cells.categories), ""]  # The code of a missing cell is -1.
+    """Whether each cell says present, absent or unknown."""
+    codes, cells = sheet.distinct(column)
     meanings = {"1": _PRESENT, "true": _PRESENT, "0": _ABSENT, "false": _ABSENT} | declared
-    values = np.array([meanings.get(key_of(t), _INVALID) for t in texts], np.int8)[cells.codes]
-    for row in np.flatnonzero(values == _INVALID):
-        text = texts[cells.codes[row]]
-        fix = "present=[...], absent=[...] or unknown=[...]"
+    values = np.array([meanings.get(key_of(cell), _OTHER) for cell in cells], np.int8)[codes]
+    for row in np.flatnonzero(values == _OTHER):
+        text, fix = text_of(cells[codes[row]]), "present=[...], absent=[...] or unknown=[...]"
         if spelled := {"": "''", "-1": "-1"}.get(key_of(text)):
             fix = f"absent=[{spelled}] or unknown=[{spelled}]"
         got = excerpt(text) if text else "an empty cell"
@@ -203,19 +172,12 @@ def _values(sheet: Sheet, column: int, declared: dict[str, int]) -> np.ndarray:
 
 def _check_layout(tags: object, separator: object, columns: object, value: object) -> None:
     if (tags is None) == (columns is None):
-        raise ValueError(
-            "expected either tags='column' for a column of tags, or columns=[...] for one column "
-            f"per class, got {'neither' if tags is None else 'both'}"
-        )
+        got = "neither" if tags is None else "both"
+        raise ValueError(f"expected tags='column', or columns=[...] with one per class, got {got}")
     if columns is not None and (separator, value) != (None, None):
-        raise ValueError(
-            "expected separator and value only with tags, got them with columns; the delimiter "
-            "between cells is found from the header"
-        )
+        raise ValueError("expected separator and value only with tags, got them with columns")
     if not isinstance(tags, str | int | None):
-        raise TypeError(
-            f"expected tags to name one column, got {tags!r}; for a column per class, pass columns"
-        )
+        raise TypeError(f"expected tags to name one column, got {tags!r}; for more, pass columns")
     if separator is not None and not (isinstance(separator, str) and separator):
         raise ValueError(f"expected separator to be text such as '|' or ' ', got {separator!r}")
 

@@ -400,11 +400,50 @@ def test_other_columns_follow_the_ids():
     rows = {"id": [*"aba"], "Patient": ["007", "'=8", "007"], "by": [*"xyz"], "tags": [*"stu"]}
     table = read_table(pd.DataFrame(rows), id="id", tags="tags")
     assert table.column("patient") == ["007", "=8"]
-    assert table.column("split") is None
-    with pytest.raises(ValueError, match=r"row 2 \(id 'a'\), column 'by': expected 'x'"):
+    with pytest.raises(ValueError, match="a column 'tags'"):
+        table.column("tags")
+    with pytest.raises(ValueError, match=r"row 2, column 'by': .* id 'a', got 'x' and 'z'"):
         table.column("by")
     assert b"007" not in pickle.dumps(table)
     assert plain(pickle.loads(pickle.dumps(table))) == plain(table)
+
+
+def test_spellings_of_one_path_are_one_image(read):
+    text = "id,tags\n./a.jpg,cat\nb/c.jpg,cat\na.jpg,dog\nb\\c.jpg,\nc.jpg,\n"
+    assert read(text, **TAGS)[::2] == (["./a.jpg", "b/c.jpg", "c.jpg"], [[1, 1], [1, 0], [0, 0]])
+
+
+def table_with(**columns):
+    return read_table(pd.DataFrame({"id": range(40), "tags": [*"ab"] * 20, **columns}), **TAGS)
+
+
+@pytest.mark.parametrize("column", ["split", "Subset"])
+def test_a_stated_split_is_kept(column):
+    parts = table_with(**{column: ["Train", "test", "train ", "validation"] * 10}).split()
+    assert [set((part % 4).tolist()) for part in parts] == [{0, 2}, {3}, {1}]
+    assert sum(map(len, parts)) == 40
+
+
+def test_parts_that_are_not_stated_come_from_the_training_rows():
+    table = table_with(split=["train"] * 32 + ["test"] * 8, site=np.arange(40) // 4)
+    train, val, test = table.split([0.6, 0.2, 0.2], groups="site")
+    assert (len(train), len(val), test.tolist()) == (24, 8, list(range(32, 40)))
+    assert not set((train // 4).tolist()) & set((val // 4).tolist())
+    assert [len(part) for part in table_with().split()] == [28, 6, 6]
+
+
+@pytest.mark.parametrize(
+    ("split", "groups", "message"),
+    [
+        (["train", ""], None, r"got \['', 'train'\]"),
+        (["val", "test"], None, "to hold train"),
+        (["train", "test"], np.arange(40) // 2, "got 0 in several"),
+        (["train", "test"], "patient", "a column 'patient'"),
+    ],
+)
+def test_a_split_that_cannot_be_kept_is_refused(split, groups, message):
+    with pytest.raises(ValueError, match=message):
+        table_with(split=split * 20).split(groups=groups)
 
 
 XLSX = {**TAGS, "name": "labels.xlsx"}
