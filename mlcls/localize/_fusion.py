@@ -5,7 +5,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from timm.utils import ModelEmaV2, ModelEmaV3
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel
 
 from mlcls._checks import check_shape
 from mlcls._precision import at_least_float32
@@ -17,6 +20,7 @@ from mlcls.localize.maps import resized, to_unit_range
 
 Classes = Sequence[int] | Tensor | None
 MAX_SCALE = 8
+WRAPPERS = nn.DataParallel, DistributedDataParallel, AveragedModel, ModelEmaV2, ModelEmaV3
 
 
 @torch.no_grad()
@@ -42,7 +46,8 @@ def class_maps(
 
     Args:
         model: A module whose output has `maps`, such as a `Classifier` or a `CAM`, or a
-            `Classifier` whose head has `attention_maps`.
+            `Classifier` whose head has `attention_maps`. It may be compiled, or wrapped for
+            several GPUs or for a moving average.
         images: (B, 3, H, W), normalised as the model expects.
         classes: The indices of the classes to map, in order: a list, a tensor, or a (B, C) tensor
             that gives each image its own. By default, all.
@@ -64,12 +69,13 @@ def class_maps(
     check_shape("images", images, "B", "C", "H", "W", hint="pass a batch, such as image[None]")
     if not images.is_floating_point():
         raise TypeError(f"expected float images, got {images.dtype}; normalise them as in training")
-    scales = _checked_scales(scales)
+    model, scales = _unwrapped(model), _checked_scales(scales)
     if isinstance(classes, Sequence) and not classes:  # which torch would read as floats
         classes = torch.zeros(0, dtype=torch.int64)
     size = images.shape[2:]
     fused: Any = 0
     backbone = inner_backbone(model)
+    has_offset = any(getattr(module, "maps_have_offset", False) for module in model.modules())
     with evaluating(model):
         stride = backbone.stride if backbone else _measured_stride(model, images, scales)
         for scale in scales:
@@ -77,10 +83,17 @@ def class_maps(
             for mirrored in (False, True) if flip else (False,):
                 maps = _maps_of_view(model, view.flip(-1) if mirrored else view, classes, scale)
                 maps = at_least_float32(maps.flip(-1) if mirrored else maps)
-                if getattr(getattr(model, "head", None), "maps_have_offset", False):
+                if has_offset:
                     maps = maps - maps.amin((2, 3), keepdim=True)
                 fused += resized(maps, size).relu()
     return to_unit_range(fused)
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside any wrappers that only pass its calls on, and would hide its head."""
+    if isinstance(model, WRAPPERS):
+        return _unwrapped(model.module)
+    return _unwrapped(model.get_submodule("_orig_mod")) if hasattr(model, "_orig_mod") else model
 
 
 def _checked_scales(scales: Sequence[float]) -> list[float]:
@@ -120,19 +133,19 @@ def _maps_of_view(model: nn.Module, view: Tensor, classes: Classes, scale: float
         ) from error
 
 
-def _maps(model: Any, images: Tensor, classes: Classes) -> Tensor:
+def _maps(model: nn.Module, images: Tensor, classes: Classes) -> Tensor:
     """The chosen classes' maps, on the model's own grid."""
     if isinstance(model, CAM):
         return model(images, classes).maps
-    if hasattr(getattr(model, "head", None), "attention_maps"):
-        maps = model.head.attention_maps(model.backbone(images))
+    if attention_maps := getattr(getattr(model, "head", None), "attention_maps", None):
+        maps = attention_maps(model.get_submodule("backbone")(images))
     else:
         output = model(images)
         if not hasattr(output, "maps"):
             raise TypeError(
                 f"expected a model whose output has class maps, got {type(output).__name__}; "
-                'choose a head that has them, such as "avg_pool", or wrap a timm classifier in '
-                "mlcls.CAM"
+                'choose a head that has them, such as "avg_pool", pass the Classifier itself, or '
+                "wrap a timm classifier in mlcls.CAM"
             )
         maps = output.maps
     check_shape("the model's maps", maps, len(images), "K", "h", "w")

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from mlcls._checks import check_shape
 from mlcls._precision import assert_on_device, at_least_float32, to_device
-from mlcls.metrics.boxes import Classes, ImageSize, classes_of_maps, image_sizes
+from mlcls.metrics.boxes import Classes, ImageSize, classes_of_maps, image_sizes, in_pixels
 from mlcls.metrics.mask_accuracy import BACKGROUND
-from mlcls.metrics.regions import check_threshold, is_flat, require_scipy
+from mlcls.metrics.regions import check_threshold, regions, require_scipy
 from mlcls.metrics.rows import check_scores
 
 
@@ -41,28 +41,20 @@ def boxes(
     """
     _check(maps, threshold)
     require_scipy()
-    num_images, num_maps, height, width = maps.shape
-    sizes = image_sizes(image_size, num_images)
-    mapped = classes_of_maps(classes, num_images, num_maps)
+    sizes, mapped = image_sizes(image_size, len(maps)), classes_of_maps(classes, *maps.shape[:2])
     detections = []
     for image_maps, size, labels in zip(maps.detach(), sizes, mapped, strict=True):
         values = at_least_float32(image_maps.cpu()).numpy()
         check_scores(values, name="maps")
-        rows = [
-            (*region, label)
-            for one_map, label in zip(values, labels, strict=True)
-            for region in _regions(one_map, float(threshold))
-        ]
-        table = torch.tensor(rows, dtype=torch.float64, device="cpu").reshape(-1, 6)
-        table = table[table[:, 4].argsort(descending=True, stable=True)]
-        corners = table[:, :4].numpy() * np.tile(size[::-1], 2) / np.tile([width, height], 2)
-        detections.append(
-            {
-                "boxes": torch.from_numpy(corners).to(maps.device, torch.float32),
-                "labels": table[:, 5].to(maps.device, torch.int64),
-                "scores": table[:, 4].to(maps.device, torch.float32),
-            }
-        )
+        rows = [_rows(*pair, float(threshold)) for pair in zip(values, labels, strict=True)]
+        table = np.concatenate([np.empty((0, 6)), *rows])
+        table = table[np.argsort(-table[:, 4], kind="stable")]
+        found = {
+            "boxes": in_pixels(table[:, :4], maps.shape[2:], size).float(),
+            "labels": torch.from_numpy(table[:, 5]).long(),
+            "scores": torch.from_numpy(table[:, 4]).float(),
+        }
+        detections.append({key: value.to(maps.device) for key, value in found.items()})
     return detections
 
 
@@ -107,20 +99,12 @@ def _check(maps: Tensor, threshold: float) -> None:
     check_threshold(threshold)
 
 
-def _regions(values: np.ndarray, threshold: float) -> list[tuple[float, ...]]:
-    """`x1, y1, x2, y2` and the peak of each region, in the order of the peaks."""
-    if values.size == 0 or values.max() <= threshold or is_flat(values.min(), values.max()):
-        return []
-    ndimage = require_scipy().ndimage
-    inside = values > threshold
-    region, _ = ndimage.label(inside, structure=np.ones((3, 3)))
-    extents = ndimage.find_objects(region)
-    pixels, owners = values[inside], region[inside] - 1
-    peaks = np.zeros(len(extents), values.dtype)
-    np.maximum.at(peaks, owners, pixels)
-    in_order = dict.fromkeys(owners[pixels == peaks[owners]].tolist())
-    return [
-        (columns.start, rows.start, columns.stop, rows.stop, peaks[index])
-        for index in in_order
-        for rows, columns in [extents[index]]
-    ]
+def _rows(values: np.ndarray, label: int, threshold: float) -> np.ndarray:
+    """`x1, y1, x2, y2`, the peak and the label of each region, in the peaks' reading order."""
+    for found in regions(values, np.array([threshold])):
+        pixels, owners = values[values > threshold], found.run_regions.repeat(found.run_lengths)
+        peaks = np.zeros(len(found.corners))
+        np.maximum.at(peaks, owners, pixels)
+        order = list(dict.fromkeys(owners[pixels == peaks[owners]].tolist()))
+        return np.c_[found.corners, peaks, np.full(len(peaks), label)][order]
+    return np.empty((0, 6))

@@ -17,10 +17,10 @@ def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def extremes(maps: Tensor) -> tuple[Tensor, Tensor]:
-    return maps.amin((2, 3), keepdim=True), maps.amax((2, 3), keepdim=True)
+    return maps.amin((-2, -1), keepdim=True), maps.amax((-2, -1), keepdim=True)
 
 
-def to_unit_range(maps: Tensor) -> Tensor:
-    """Stretch each map from 0 to 1, in place. A flat one becomes 0."""
-    low, high = extremes(maps)
+def to_unit_range(maps: Tensor, like: Tensor | None = None) -> Tensor:
+    """Stretch each map in place, so that it, or `like`, runs from 0 to 1. A flat one becomes 0."""
+    low, high = extremes(maps if like is None else like)
     return maps.sub_(low).div_((high - low).masked_fill(is_flat(low, high), math.inf))

@@ -1,6 +1,6 @@
 """Users' tensors and NumPy arrays, which every metric takes alike."""
 
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -11,10 +11,10 @@ from mlcls._precision import at_least_float32
 Array = Tensor | np.ndarray
 
 
-def to_tensor(name: str, values: Any) -> Tensor:
+def to_tensor(name: str, values: object) -> Tensor:
     """An array as a tensor. Anything else passes as it is, for `check_shape` to judge."""
     if isinstance(values, Tensor) or not hasattr(values, "__array__"):
-        return values
+        return cast(Tensor, values)
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         raise ValueError(
             f"expected {name} without masked values, got some; mark unknown labels with "

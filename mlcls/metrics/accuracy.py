@@ -28,7 +28,9 @@ def top_k_accuracy(
         (0.5, 1.0)
     """
     scores, target = to_tensor("scores", scores), to_tensor("target", target)
-    check_shape("scores", scores, "N", "K", hint="pass one row of logits per image")
+    check_shape(
+        "scores", scores, "N", "K", hint="pass one row of logits per image, before the target"
+    )
     check_shape("target", target, len(scores), hint="pass class indices, as target.argmax(1)")
     check_sizes(top_k=top_k)
     values, classes = to_host(scores), to_host(target)

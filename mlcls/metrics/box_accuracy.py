@@ -1,6 +1,6 @@
 """Do the regions of a class's map frame an object of that class?"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -8,7 +8,14 @@ from torchvision.ops import box_iou
 
 from mlcls.metrics._arrays import Array
 from mlcls.metrics._tally import Tally, unit_maps
-from mlcls.metrics.boxes import Classes, ImageSize, classes_of_maps, image_sizes, true_boxes
+from mlcls.metrics.boxes import (
+    Classes,
+    ImageSize,
+    classes_of_maps,
+    image_sizes,
+    in_pixels,
+    true_boxes,
+)
 from mlcls.metrics.regions import check_threshold, regions, require_scipy
 
 THRESHOLDS = np.arange(100) / 100
@@ -43,7 +50,7 @@ class _BoxAccuracy(Tally):
                 has no map is a miss.
         """
         values = unit_maps(maps)
-        num_images, num_maps, height, width = values.shape
+        num_images, num_maps = values.shape[:2]
         sizes = image_sizes(image_size, num_images)
         mapped = classes_of_maps(classes, num_images, num_maps)
         truth = true_boxes(boxes, labels, sizes, num_maps if classes is None else None)
@@ -51,15 +58,15 @@ class _BoxAccuracy(Tally):
             for k in np.unique(box_classes):
                 overlap = np.zeros(len(self._thresholds))
                 for index in np.flatnonzero(mapped[image] == k)[:1]:
-                    for level, found in self._boxes(values[image, index]):
-                        found = found * np.tile(sizes[image, ::-1], 2) / np.tile([width, height], 2)
-                        np.maximum.at(overlap, level, _best_iou(found, corners[box_classes == k]))
+                    for level, found, has_peak, *_ in regions(
+                        values[image, index], self._thresholds
+                    ):
+                        kept = has_peak | (not self._peak_only)
+                        found = in_pixels(found[kept], values.shape[2:], sizes[image])
+                        iou = box_iou(found, torch.from_numpy(corners[box_classes == k]))
+                        np.maximum.at(overlap, level[kept], iou.numpy().max(1))
                 hit = overlap >= self._ious[:, None]
                 self._counts += np.stack([~hit, hit])
-
-    def _boxes(self, values: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for level, corners, has_peak in regions(values, self._thresholds):
-            yield (level[has_peak], corners[has_peak]) if self._peak_only else (level, corners)
 
     def _best(self, all_ranks: bool) -> tuple[list[float], list[float], int]:
         """For each IoU the best accuracy and its threshold, and the number of pairs."""
@@ -101,11 +108,7 @@ class CorLoc(_BoxAccuracy):
         super().__init__(thresholds, [iou], peak_only=True)
 
     def compute(self, *, all_ranks: bool = True) -> dict[str, float]:
-        """`"CorLoc"` in [0, 1], its `"threshold"` and the number of `"pairs"`.
-
-        Args:
-            all_ranks: In a process group, add the counts of all ranks, which must all call this.
-        """
+        """`"CorLoc"` in [0, 1], its `"threshold"` and the `"pairs"`, over all ranks or this one."""
         (accuracy,), (threshold,), pairs = self._best(all_ranks)
         return {"CorLoc": accuracy, "threshold": threshold, "pairs": pairs}
 
@@ -117,7 +120,8 @@ class MaxBoxAccV2(_BoxAccuracy):
 
     An (image, present class) pair is a hit if the box of *any* region of its map overlaps a true
     box of the class. For each IoU of 0.3, 0.5 and 0.7, one threshold out of 0, 0.01, …, 0.99 is
-    chosen for the whole data set.
+    chosen for the whole data set. The manual's page on boxes says how this differs from the
+    authors' code.
 
     Examples:
         >>> import torch
@@ -135,17 +139,9 @@ class MaxBoxAccV2(_BoxAccuracy):
         super().__init__(THRESHOLDS, [0.3, 0.5, 0.7], peak_only=False)
 
     def compute(self, *, all_ranks: bool = True) -> dict[str, float]:
-        """`"MaxBoxAccV2"` in [0, 1], `"pairs"`, and the likes of `"BoxAcc@0.5"`, `"threshold@0.5"`.
-
-        Args:
-            all_ranks: In a process group, add the counts of all ranks, which must all call this.
-        """
+        """`"MaxBoxAccV2"`, `"pairs"`, `"BoxAcc@0.5"`, `"threshold@0.5"`, …, as in `CorLoc`."""
         accuracies, thresholds, pairs = self._best(all_ranks)
         result = {"MaxBoxAccV2": sum(accuracies) / len(accuracies), "pairs": pairs}
         for iou, accuracy, threshold in zip(self._ious, accuracies, thresholds, strict=True):
             result |= {f"BoxAcc@{iou}": accuracy, f"threshold@{iou}": threshold}
         return result
-
-
-def _best_iou(found: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    return box_iou(torch.from_numpy(found), torch.from_numpy(truth)).numpy().max(1)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mlcls._checks import check_shape
@@ -61,6 +62,11 @@ def image_sizes(image_size: object, num_images: int) -> np.ndarray:
             f"{num_images} images, got {image_size}"
         )
     return np.broadcast_to(sizes, (num_images, 2))
+
+
+def in_pixels(corners: np.ndarray, grid: Sequence[int], size: np.ndarray) -> Tensor:
+    """Corners on a map of `grid` cells, moved to an image of this height and width."""
+    return torch.from_numpy(corners * np.tile(size[::-1], 2) / np.tile(grid[::-1], 2))
 
 
 def checked_corners(name: str, boxes: Array, size: Sequence[int] | np.ndarray) -> np.ndarray:

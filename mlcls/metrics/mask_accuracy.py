@@ -68,11 +68,7 @@ class PixelAP(Tally):
                 np.add.at(self._counts.reshape(-1), positive * LEVELS + level, 1)
 
     def compute(self, *, all_ranks: bool = True) -> dict[str, float]:
-        """`"PxAP"`, in [0, 1].
-
-        Args:
-            all_ranks: In a process group, add the counts of all ranks, which must all call this.
-        """
+        """`"PxAP"` in [0, 1], over all ranks, which must all call this, or over this one."""
         negatives, positives = self._total(all_ranks)[:, ::-1]
         if not positives.any():
             raise ValueError("expected at least one pixel of a class, got none; call update first")
@@ -122,11 +118,7 @@ class MaskIoU(Tally):
         self._counts += [np.bincount(some, minlength=1 + self.num_classes) for some in pixels]
 
     def compute(self, *, all_ranks: bool = True) -> dict[str, Any]:
-        """`"mIoU"` in [0, 1], the classes' (K,) `"IoU"`, and that of the `"background"`.
-
-        Args:
-            all_ranks: In a process group, add the counts of all ranks, which must all call this.
-        """
+        """`"mIoU"`, the classes' (K,) `"IoU"` and the `"background"`, as in `PixelAP`."""
         predicted, true, both = torch.from_numpy(self._total(all_ranks)).double()
         if not true.any():
             raise ValueError("expected at least one labelled pixel, got none; call update first")

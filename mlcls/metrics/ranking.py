@@ -1,6 +1,5 @@
 """Average precision and ROC AUC, which judge the order of the scores and need no threshold."""
 
-from collections.abc import Sequence
 from typing import Literal, get_args
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 from mlcls._checks import check_choice
 from mlcls.metrics._arrays import Array
 from mlcls.metrics._curve import Curve, curve
-from mlcls.metrics.rows import Block, by_class, to_blocks
+from mlcls.metrics.rows import by_class, to_blocks
 
 Variant = Literal["step", "envelope", "11_point"]
 
@@ -44,8 +43,9 @@ def average_precision(
         >>> average_precision(scores, target, variant="11_point")
         tensor([0.7455], dtype=torch.float64)
     """
-    check_variant(variant)
-    return torch.from_numpy(ap_by_class(to_blocks(scores, target, ignore_index), variant))
+    check_choice("variant", variant, get_args(Variant))
+    columns = by_class(to_blocks(scores, target, ignore_index))
+    return torch.from_numpy(np.array([precision_recall_area(curve(c), variant) for c in columns]))
 
 
 def mean_average_precision(
@@ -88,14 +88,6 @@ def roc_auc(scores: Array, target: Array, *, ignore_index: int | None = None) ->
     """
     columns = by_class(to_blocks(scores, target, ignore_index))
     return torch.from_numpy(np.array([roc_area(curve(column)) for column in columns]))
-
-
-def check_variant(variant: str) -> None:
-    check_choice("variant", variant, get_args(Variant))
-
-
-def ap_by_class(blocks: Sequence[Block], variant: Variant) -> np.ndarray:
-    return np.array([precision_recall_area(curve(column), variant) for column in by_class(blocks)])
 
 
 def precision_recall_area(points: Curve, variant: Variant) -> float:

@@ -5,21 +5,24 @@ the graph is a run, a stretch of one row above one threshold, and one call of Sc
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 RUNS_AT_ONCE = 2**20
 # A few roundings of float32, such as resizing leaves on a constant.
 FLAT = 2e-6
 
+Extreme = TypeVar("Extreme", Tensor, np.floating)
+
 
 class Regions(NamedTuple):
-    """For each region: its threshold's index, its `x1, y1, x2, y2` and whether it has the peak."""
-
-    level: np.ndarray
-    corners: np.ndarray
-    has_peak: np.ndarray
+    level: np.ndarray  # the index of each region's threshold
+    corners: np.ndarray  # its x1, y1, x2, y2
+    has_peak: np.ndarray  # whether it holds the map's highest pixel
+    run_regions: np.ndarray  # the region of each run, by threshold and then in reading order
+    run_lengths: np.ndarray
 
 
 def check_threshold(threshold: float) -> None:
@@ -30,7 +33,7 @@ def check_threshold(threshold: float) -> None:
         )
 
 
-def is_flat(low: Any, high: Any) -> Any:
+def is_flat(low: Extreme, high: Extreme) -> Any:
     """Whether a map with this minimum and maximum points nowhere."""
     return high - low <= FLAT * abs(high)
 
@@ -48,7 +51,7 @@ def require_scipy() -> Any:
 
 def regions(values: np.ndarray, thresholds: np.ndarray) -> Iterator[Regions]:
     """The 8-connected regions of an (H, W) map above each of up to 127 rising thresholds."""
-    if is_flat(values.min(), values.max()):
+    if values.size == 0 or is_flat(values.min(), values.max()):
         return
     # How many thresholds each pixel exceeds. A border of zeros ends the runs.
     heights = np.pad(np.searchsorted(thresholds.astype(values.dtype), values).astype(np.int8), 1)
@@ -84,7 +87,7 @@ def _join_runs(heights: np.ndarray, peak: int) -> Regions:
     corners = np.stack([left, first_pixel // width, right, last_pixel // width + 1], axis=1)
     # The peak exceeds every threshold that anything exceeds, so it is in a run at each level.
     has_peak = region[np.searchsorted(ends, level * heights.size + peak)] == np.arange(num_regions)
-    return Regions(level, corners - 1, has_peak)  # less the border
+    return Regions(level, corners - 1, has_peak, region, ends - starts)  # less the border
 
 
 def _runs(heights: np.ndarray) -> list[np.ndarray]:

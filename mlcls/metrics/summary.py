@@ -3,17 +3,17 @@
 import math
 import textwrap
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 import torch
 
-from mlcls._checks import check_sizes
+from mlcls._checks import check_choice, check_sizes
 from mlcls.metrics._arrays import Array
 from mlcls.metrics._counts import Counts, class_intervals, class_scores, count, image_scores
 from mlcls.metrics._curve import curve
 from mlcls.metrics.cuts import Threshold, above, among_top, per_class_thresholds
-from mlcls.metrics.ranking import Variant, check_variant, precision_recall_area, roc_area
+from mlcls.metrics.ranking import Variant, precision_recall_area, roc_area
 from mlcls.metrics.report import Report
 from mlcls.metrics.rows import Block, by_class, check_any_image, checked_pair, to_blocks
 
@@ -81,7 +81,7 @@ class Options(NamedTuple):
     zero_division: float = 0
 
     def checked(self) -> "Options":
-        check_variant(self.variant)
+        check_choice("variant", self.variant, get_args(Variant))
         if self.top_k is not None:
             check_sizes(top_k=self.top_k)
         elif not self.threshold_top_k:

@@ -23,9 +23,18 @@ def new_figure(width: float, height: float) -> Figure:
 
 def names_or_numbers(class_names: Sequence[str] | None, count: int) -> list[str]:
     """One name per class, by default its index."""
+    names = None if class_names is None else checked_class_names(class_names, count, to_show=True)
+    return names_of(range(count), names)
+
+
+def names_of(classes: Sequence[int], class_names: Sequence[str] | None) -> list[str]:
+    """The names of some classes, by default their indices."""
     if class_names is None:
-        return [f"class {index}" for index in range(count)]
-    return checked_class_names(class_names, count, to_show=True)
+        return [f"class {k}" for k in classes]
+    names = checked_class_names(class_names, to_show=True)
+    if (last := max(classes, default=-1)) >= len(names):
+        raise ValueError(f"expected a name for class {last}, got {len(names)} class_names")
+    return [names[k] for k in classes]
 
 
 def shortened(name: str, length: int) -> str:

@@ -7,11 +7,11 @@ from textwrap import fill
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torchvision.transforms.functional import to_tensor
 
 from mlcls._checks import check_shape
+from mlcls.localize.maps import resized, to_unit_range
 from mlcls.photos import Photo, ReadPhoto
 from mlcls.plot._canvas import PLAIN_TEXT, new_figure, shortened
 
@@ -95,16 +95,14 @@ def show_heat(
     panel: Axes, photo: Tensor, values: Tensor, title: str, *, scale: Tensor | None = None
 ) -> None:
     """Draw an (h, w) map over a photo, coloured across the range of `scale`, or its own."""
-    values = values.detach().cpu().double()
+    values = values.detach().to("cpu", copy=True).double()
     scale = values if scale is None else scale.detach().cpu().double()
     if not scale.isfinite().all():
         raise ValueError(
             "expected finite maps, got NaN or infinity; look for an overflow in half precision "
             "or a run that diverged"
         )
-    low, high = scale.aminmax()
-    heat = (values - low) / (high - low) if high > low else torch.zeros_like(values)
-    heat = F.interpolate(heat[None, None], photo.shape[1:], mode="bilinear")[0, 0].clamp(0, 1)
+    heat = resized(to_unit_range(values, scale)[None, None], photo.shape[1:])[0, 0].clamp(0, 1)
     show_photo(panel, photo, title)
     _show(panel, heat, photo, cmap="inferno", vmin=0, vmax=1, alpha=0.6)
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence, Sized
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from mlcls._checks import check_shape, checked_class_names
+from mlcls._checks import check_shape
 from mlcls.metrics import Errors
 from mlcls.photos import Photo
+from mlcls.plot._canvas import names_of
 from mlcls.plot._panels import (
     Statistic,
     caption,
@@ -73,7 +74,7 @@ def worst_errors(
             f"expected a photo for image {max(images)}, got {len(photos)} photos; pass all that "
             "were scored, in their order"
         )
-    titles = _titles(classes, class_names)
+    titles = names_of(classes, class_names)
 
     columns = min(_COLUMNS, len(images))
     figure, axes = panel_grid(math.ceil(len(images) / columns), columns)
@@ -84,16 +85,7 @@ def worst_errors(
     return figure
 
 
-def _titles(classes: list[int], class_names: Sequence[str] | None) -> list[str]:
-    if class_names is None:
-        return [f"class {k}" for k in classes]
-    names = checked_class_names(class_names, to_show=True)
-    if max(classes) >= len(names):
-        raise ValueError(f"expected a name for class {max(classes)}, got {len(names)} class_names")
-    return [names[k] for k in classes]
-
-
-def _photo(item: Any, mean: Statistic, std: Statistic) -> Tensor:
+def _photo(item: Photo | Tensor | tuple | list, mean: Statistic, std: Statistic) -> Tensor:
     """(3, H, W) in [0, 1]."""
     photo = item[0] if isinstance(item, tuple | list) else item
     if not isinstance(photo, Tensor):

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlcls._checks import check_shape, checked_class_names
+from mlcls._checks import check_shape
 from mlcls.metrics.boxes import checked_corners
 from mlcls.photos import Photo
-from mlcls.plot._canvas import PLAIN_TEXT
+from mlcls.plot._canvas import PLAIN_TEXT, names_of
 from mlcls.plot._panels import (
     MAX_PANELS,
     Statistic,
@@ -77,7 +77,6 @@ def boxes(
         check_shape("maps", maps, len(pictures), "C", "h", "w", hint="slice all arguments alike")
     if masks is not None:
         check_shape("masks", masks, len(pictures), "h", "w", hint="slice all arguments alike")
-    names = None if class_names is None else checked_class_names(class_names, to_show=True)
 
     panels_each = 1 + (maps is not None) + (masks is not None)
     across = min(len(pictures), _PHOTOS_ACROSS) if panels_each == 1 else 1
@@ -90,7 +89,7 @@ def boxes(
             show_heat(next(panels), pixels, strongest, "maps")
         panel = next(panels)
         show_photo(panel, pixels, "boxes" if panels_each > 1 else "")
-        _draw_boxes(panel, size, detections[b], f"detections[{b}]", names, palette)
+        _draw_boxes(panel, size, detections[b], f"detections[{b}]", class_names, palette)
         if masks is not None:
             show_photo(next(panels), _tinted(pixels, masks[b].cpu(), palette), "masks")
     return figure
@@ -126,7 +125,7 @@ def _draw_boxes(
     size: Sequence[int],
     found: Mapping[str, Any],
     title: str,
-    class_names: list[str] | None,
+    class_names: Sequence[str] | None,
     palette: _Palette,
 ) -> None:
     corners = checked_corners(f'{title}["boxes"]', found["boxes"], size)
@@ -137,14 +136,8 @@ def _draw_boxes(
         )
     labels = found["labels"].tolist()
     scores = found["scores"].tolist() if "scores" in found else [None] * len(labels)
-    names = found.get("names", [f"class {label}" for label in labels])
-    if class_names is not None:
-        if max(labels, default=0) >= len(class_names):
-            raise ValueError(
-                f"expected class_names for all classes, got {len(class_names)} and the label "
-                f"{max(labels)}"
-            )
-        names = [class_names[label] for label in labels]
+    own_names = found.get("names") if class_names is None else None
+    names = own_names or names_of(labels, class_names)
     height, width = size
     for (x1, y1, x2, y2), label, name, score in zip(corners, labels, names, scores, strict=True):
         # In shares of the panel, since a large photo is drawn from fewer pixels.

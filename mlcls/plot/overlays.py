@@ -101,13 +101,7 @@ def consistency(
         images: I, the original view, `(B, C, H, W)`.
         maps: M(I), `(B, K, h, w)`.
         transformed_maps: M(T(I)), `(B, K, h′, w′)`.
-        transform: T.
-        scores: As in `heatmaps`.
-        class_names: As in `heatmaps`.
-        classes: As in `heatmaps`.
-        top_k: As in `heatmaps`, but the default is 1.
-        mean: As in `heatmaps`.
-        std: As in `heatmaps`.
+        transform: T. The other arguments are those of `heatmaps`, but `top_k` is 1 by default.
 
     Examples:
         >>> import torch
@@ -129,7 +123,7 @@ def consistency(
     photos = to_photos(images, mean, std)
     views, moved, mask = transform(photos), transform.on_maps(maps), transform.mask(maps)
     for (first, second, third), (b, k, title) in zip(axes, rows, strict=True):
-        scale = torch.cat([maps[b, k].flatten(), transformed_maps[b, k].flatten()])
+        scale = torch.cat([maps[b, k].flatten(), transformed_maps[b, k].flatten()])[None]
         show_heat(first, photos[b], maps[b, k], title, scale=scale)
         show_heat(second, views[b], moved[b, k], "transformed map", scale=scale)
         hide_cells(second, views[b], ~mask[b, 0])

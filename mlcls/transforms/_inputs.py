@@ -21,14 +21,11 @@ def as_range(value: float | tuple[float, float]) -> tuple[float, ...]:
     return tuple(value) if isinstance(value, (tuple, list)) else (value, value)
 
 
-def uniform(
-    low: float, high: float, batch: Tensor, generator: torch.Generator | None, *more: int
-) -> Tensor:
-    """One float32 draw per image, or `more`, on the batch's device wherever the generator lives."""
-    shape = batch.shape[0], *more
+def uniform(low: float, high: float, batch: Tensor, generator: torch.Generator | None) -> Tensor:
+    """One float32 draw per image, on the batch's device wherever the generator lives."""
+    shape = batch.shape[:1]
     if low == high:
         return batch.new_full(shape, low, dtype=torch.float32)
     device = batch.device if generator is None else generator.device
     draws = torch.empty(shape, dtype=torch.float32, device=device)
-    draws.uniform_(low, high, generator=generator)
-    return to_device(draws, batch.device)
+    return to_device(draws.uniform_(low, high, generator=generator), batch.device)

@@ -1,6 +1,6 @@
 """Views guided by attention, from WS-DAN (Hu et al. 2019) and CAL (Rao et al., ICCV 2021)."""
 
-from typing import Literal, overload
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,32 +8,11 @@ from torch import Generator, Tensor
 
 from mlcls._checks import check_shape
 from mlcls._precision import at_least_float32
-from mlcls.transforms._crop import resized_crops
 from mlcls.transforms._inputs import as_range, check_images, uniform
 
 Threshold = float | tuple[float, float]
 
 
-@overload
-def attention_crop(
-    images: Tensor,
-    attention: Tensor,
-    *,
-    threshold: Threshold = ...,
-    padding: float = ...,
-    generator: Generator | None = ...,
-    return_boxes: Literal[False] = ...,
-) -> Tensor: ...
-@overload
-def attention_crop(
-    images: Tensor,
-    attention: Tensor,
-    *,
-    threshold: Threshold = ...,
-    padding: float = ...,
-    generator: Generator | None = ...,
-    return_boxes: Literal[True],
-) -> tuple[Tensor, Tensor]: ...
 def attention_crop(
     images: Tensor,
     attention: Tensor,
@@ -42,7 +21,7 @@ def attention_crop(
     padding: float = 0.1,
     generator: Generator | None = None,
     return_boxes: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Any:
     """Zoom in on one attended part of each image.
 
     For each image, one map is drawn with probability ∝ sqrt(Σ_n A[m,n]) and enlarged bilinearly
@@ -78,7 +57,7 @@ def attention_crop(
     left, right = _extent(heat.amax(1), theta, padding)
     top, bottom = _extent(heat.amax(2), theta, padding)
     boxes = torch.stack([left, top, right, bottom], dim=1)
-    crops = resized_crops(images.detach(), boxes)
+    crops = _resized_crops(images.detach(), boxes)
     return (crops, boxes) if return_boxes else crops
 
 
@@ -87,16 +66,8 @@ def mean_attention_crop(
 ) -> Tensor:
     """The crop for test time: the whole object, from the mean of the maps, with nothing drawn.
 
-    Average the predictions for the image and for this crop.
-
-    Args:
-        images: `(B, C, H, W)`.
-        attention: `(B, M, h, w)`.
-        threshold: θ, as in `attention_crop`.
-        padding: The margin on each side of the box, as a fraction of the image's side.
-
-    Returns:
-        The crops, `(B, C, H, W)`, without gradient.
+    Average the predictions for the image and for this crop. The arguments and the result are those
+    of `attention_crop`.
 
     Examples:
         >>> import torch
@@ -109,24 +80,6 @@ def mean_attention_crop(
     return attention_crop(images, mean, threshold=threshold, padding=padding)
 
 
-@overload
-def attention_erase(
-    images: Tensor,
-    attention: Tensor,
-    *,
-    threshold: Threshold = ...,
-    generator: Generator | None = ...,
-    return_masks: Literal[False] = ...,
-) -> Tensor: ...
-@overload
-def attention_erase(
-    images: Tensor,
-    attention: Tensor,
-    *,
-    threshold: Threshold = ...,
-    generator: Generator | None = ...,
-    return_masks: Literal[True],
-) -> tuple[Tensor, Tensor]: ...
 def attention_erase(
     images: Tensor,
     attention: Tensor,
@@ -134,7 +87,7 @@ def attention_erase(
     threshold: Threshold = (0.2, 0.5),
     generator: Generator | None = None,
     return_masks: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Any:
     """Hide one attended part of each image, so that the network has to find others.
 
     A map is drawn and enlarged as in `attention_crop`, and the image is set to zero where
@@ -203,3 +156,27 @@ def _extent(profile: Tensor, theta: Tensor, padding: float) -> tuple[Tensor, Ten
     stop = torch.where(inside, position + 1, 0).amax(1)
     margin = round(padding * size)
     return (start - margin).clamp_min(0), (stop + margin).clamp_max(size)
+
+
+def _resized_crops(images: Tensor, boxes: Tensor) -> Tensor:
+    """Each box, enlarged to the image's size as `F.interpolate` would, all on the device."""
+    wide = at_least_float32(images)
+    height, width = images.shape[2:]
+    left, top, right, bottom = boxes.to(wide.dtype).unbind(1)
+    x, y = _positions(left, right, width)[:, None], _positions(top, bottom, height)[:, :, None]
+    grid = torch.stack(torch.broadcast_tensors(x, y), dim=-1)
+    crops = F.grid_sample(wide, grid, align_corners=False)
+    # Sampling rounds the positions, but a box around the whole image must give it back exactly.
+    whole = (right - left == width) & (bottom - top == height)
+    crops.lerp_(wide, whole.to(wide.dtype)[:, None, None, None])
+    if images.is_contiguous(memory_format=torch.channels_last):
+        return crops.to(images.dtype, memory_format=torch.channels_last)
+    return crops.to(images.dtype)
+
+
+def _positions(start: Tensor, stop: Tensor, size: int) -> Tensor:
+    """Where each of `size` output pixels samples its box, from −1 to 1 across the image."""
+    start, stop = start[:, None], stop[:, None]
+    centres = (torch.arange(size, dtype=start.dtype, device=start.device) + 0.5) / size
+    pixels = (start + centres * (stop - start)).clamp(start + 0.5, stop - 0.5)
+    return 2 * pixels / size - 1

@@ -2,12 +2,13 @@
 
 import math
 
+import torch
 from torch import Generator, Tensor
 
 from mlcls._checks import check_shape
-from mlcls._precision import at_least_float32
+from mlcls._precision import at_least_float32, to_device
 from mlcls._targets import check_ignore_index, split_targets
-from mlcls.transforms._inputs import check_images, uniform
+from mlcls.transforms._inputs import check_images
 
 
 def mixup(
@@ -62,10 +63,7 @@ def mixup(
 
 
 def _beta(alpha: float, images: Tensor, generator: Generator | None) -> Tensor:
-    """One draw from Beta(α, α) per image, since `torch.distributions` takes no generator.
-
-    It is (1 + sin atan t)/2 for t·√(2α) from Student's t distribution, drawn by the polar method.
-    """
-    u, v = uniform(0, 1, images, generator, 2).unbind(1)
-    t = (-u.log() / alpha).expm1().sqrt() * (2 * math.pi * v).cos()
-    return (1 + t.atan().sin()) / 2
+    """One draw from Beta(α, α) per image, by what `torch.distributions` calls, with a generator."""
+    device = generator.device if generator else "cpu" if images.is_mps else images.device
+    alphas = torch.full((images.shape[0], 2), alpha, dtype=torch.float64, device=device)
+    return to_device(torch._sample_dirichlet(alphas, generator)[:, 0].float(), images.device)

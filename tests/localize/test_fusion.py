@@ -2,7 +2,9 @@ from typing import NamedTuple
 
 import pytest
 import timm
+import timm.utils
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
@@ -178,3 +180,28 @@ def test_add_gcn_has_maps_even_where_all_its_scores_are_negative():
     lifted = raw - raw.amin((2, 3), keepdim=True)
     expected = lifted / lifted.amax((2, 3), keepdim=True)
     torch.testing.assert_close(class_maps(model, images, scales=[1], flip=False), expected)
+
+
+@pytest.fixture
+def process_group():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("head", ["add_gcn", "ml_decoder"])
+def test_wrappers_change_no_map(head, process_group):
+    model, images = randomised(classifier(head)), torch.randn(2, 3, 16, 16).double()
+    if head == "add_gcn":
+        model.head.map_bias.data -= 1000
+    expected = class_maps(model, images)
+    assert (expected.amax((2, 3)) == 1).all()
+    wrapped = [
+        nn.parallel.DistributedDataParallel(torch.compile(model, backend="eager")),
+        torch.compile(torch.optim.swa_utils.AveragedModel(model), backend="eager"),
+        timm.utils.ModelEmaV3(model),
+        *([] if torch.cuda.is_available() else [nn.DataParallel(model)]),
+        *([nn.Sequential(model)] if head == "add_gcn" else []),
+    ]
+    for wrapper in wrapped:
+        torch.testing.assert_close(class_maps(wrapper, images), expected)

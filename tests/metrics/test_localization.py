@@ -70,7 +70,7 @@ def test_regions_at_all_thresholds_are_those_of_a_flood_fill(runs_at_once, value
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(regions, "RUNS_AT_ONCE", runs_at_once)
         lots = list(regions.regions(values, thresholds))
-    assert sorted(row for lot in lots for row in np.column_stack(lot).tolist()) == sorted(
+    assert sorted(row for lot in lots for row in np.column_stack(lot[:3]).tolist()) == sorted(
         [level, *region[:4], rank == 0]
         for level, threshold in enumerate(thresholds)
         for rank, region in enumerate(flood_fill(values, threshold))
