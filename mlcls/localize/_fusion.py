@@ -1,7 +1,6 @@
 """Class maps, fused over scales and flips."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +11,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from mlcls._checks import check_shape
 from mlcls._precision import at_least_float32
-from mlcls.backbone import inner_backbone
+from mlcls.backbone import at_size, inner_backbone
 from mlcls.backbone.probing import evaluating
 from mlcls.cam import CAM
 from mlcls.cam.classes import class_indices
@@ -52,7 +51,8 @@ def class_maps(
         classes: The indices of the classes to map, in order: a list, a tensor, or a (B, C) tensor
             that gives each image its own. By default, all.
         scales: The sizes of the views, as multiples of the images' size, up to 8. At any scale
-            but 1, sides are rounded to a whole number of the model's cells or patches.
+            but 1, sides are rounded to a whole number of the model's cells or patches. A scale at
+            which a model of one fixed size cannot run is left out.
         flip: Also look at each view's mirror image.
 
     Returns:
@@ -72,20 +72,24 @@ def class_maps(
     model, scales = _unwrapped(model), _checked_scales(scales)
     if isinstance(classes, Sequence) and not classes:  # which torch would read as floats
         classes = torch.zeros(0, dtype=torch.int64)
-    size = images.shape[2:]
-    fused: Any = 0
-    backbone = inner_backbone(model)
+    backbone, fused = inner_backbone(model), None
     has_offset = any(getattr(module, "maps_have_offset", False) for module in model.modules())
     with evaluating(model):
         stride = backbone.stride if backbone else _measured_stride(model, images, scales)
         for scale in scales:
             view = images if scale == 1 else _rescaled(images, scale, stride)
+            viewer = model if scale == 1 else at_size(model, (view.shape[2], view.shape[3]))
+            if viewer is None:
+                continue
             for mirrored in (False, True) if flip else (False,):
-                maps = _maps_of_view(model, view.flip(-1) if mirrored else view, classes, scale)
+                maps = _maps(viewer, view.flip(-1) if mirrored else view, classes)
                 maps = at_least_float32(maps.flip(-1) if mirrored else maps)
                 if has_offset:
                     maps = maps - maps.amin((2, 3), keepdim=True)
-                fused += resized(maps, size).relu()
+                maps = resized(maps, images.shape[2:]).relu()
+                fused = maps if fused is None else fused.add_(maps)
+    if fused is None:
+        raise ValueError(f"expected a scale at which the model runs, got {scales}; pass scales=[1]")
     return to_unit_range(fused)
 
 
@@ -119,18 +123,6 @@ def _rescaled(images: Tensor, scale: float, stride: int) -> Tensor:
     size = [max(1, round(side * scale / stride)) * stride for side in images.shape[2:]]
     view = F.interpolate(at_least_float32(images), size, mode="bilinear", antialias=True)
     return view.to(images.dtype)
-
-
-def _maps_of_view(model: nn.Module, view: Tensor, classes: Classes, scale: float) -> Tensor:
-    try:
-        return _maps(model, view, classes)
-    except (AssertionError, ValueError) as error:  # timm asserts the size that it was built for
-        if scale == 1:
-            raise
-        raise ValueError(
-            f"the view at scale {scale:g}, of {view.shape[2]}×{view.shape[3]} pixels, failed: "
-            f"{error}. If the model takes only one size, pass scales=[1]"
-        ) from error
 
 
 def _maps(model: nn.Module, images: Tensor, classes: Classes) -> Tensor:

@@ -49,7 +49,7 @@ def test_a_class_has_one_colour_in_boxes_and_masks():
         (found(), "got one dict"),
         ([found(), found()], "list of 1 detections"),
         ([found([0, 0, 90, 90])], "within an image"),
-        ([found([0, 0, 4, 4], labels=[2])], "class_names for all classes"),
+        ([found([0, 0, 4, 4], labels=[2])], "a name for class 2"),
         ([found(*[[0, 0, 4, 4]] * 101)], "at most 100 boxes"),
     ],
 )

@@ -123,11 +123,24 @@ def test_a_vision_transformer_takes_any_scale():
     assert class_maps(model, torch.randn(1, 3, 64, 96), scales=[0.3, 1.1]).shape == (1, 2, 64, 96)
 
 
-def test_a_model_of_one_size_is_told_the_fix():
-    options = {"global_pool": "avg", "img_size": 32, "dynamic_img_size": False}
-    model = mlcls.CAM(timm.create_model("test_vit", **options))
-    with pytest.raises(ValueError, match=r"scale 1.5, of 48×48 .* scales=\[1\]"):
-        class_maps(model, torch.randn(1, 3, 32, 32), classes=[0])
+def test_a_model_of_one_size_is_resampled_for_each_view():
+    options = {"global_pool": "avg", "img_size": 32, "num_classes": 2}
+    fixed, free = (
+        timm.create_model("test_vit", dynamic_img_size=d, **options) for d in (False, True)
+    )
+    free.load_state_dict(fixed.state_dict())
+    images = torch.randn(1, 3, 32, 32)
+    torch.testing.assert_close(
+        *(class_maps(mlcls.CAM(model), images) for model in (fixed, free)), atol=1e-3, rtol=0
+    )
+
+
+def test_a_scale_at_which_a_model_cannot_run_is_left_out():
+    model, images = Mapper(torch.clone), torch.rand(1, 3, 8, 8)
+    model.pretrained_cfg = {"input_size": (3, 8, 8), "fixed_input_size": True}
+    assert torch.equal(class_maps(model, images), class_maps(model, images, scales=[1]))
+    with pytest.raises(ValueError, match=r"scales=\[1\]"):
+        class_maps(model, images, scales=[1.5])
 
 
 def test_a_training_model_is_left_as_it_was():
