@@ -20,14 +20,12 @@ LEARNING_RATE = 3e-3
 
 
 class Photos(Dataset):
-    """Whole photos, prepared as `predict` prepares them. A crop could cut a label off."""
+    """Whole photos, with colours varied. A crop could cut a label off."""
 
-    def __init__(
-        self, files: list[Path], targets: Tensor, model: mlcls.Classifier, *augment: v2.Transform
-    ) -> None:
-        read, *prepare = model.transform().transforms
+    def __init__(self, files: list[Path], targets: Tensor, model: mlcls.Classifier) -> None:
         self.files, self.targets = files, targets
-        self.transform = v2.Compose([read, *augment, *prepare])
+        augment = v2.Compose([v2.ColorJitter(0.3, 0.3), v2.RandomHorizontalFlip()])
+        self.transform = model.transform(augment=augment)
 
     def __len__(self) -> int:
         return len(self.files)
@@ -54,7 +52,7 @@ def main(arguments: list[str] | None = None) -> None:
     ids, names, targets = mlcls.labels.read_table(
         args.table, id="image", tags="tags", separator="|"
     )
-    train_rows, test_rows = mlcls.labels.stratified_split(targets, [0.8, 0.2])
+    train_rows, held_out = mlcls.labels.stratified_split(targets, [0.8, 0.2])
     graph = mlcls.labels.cooccurrence_graph(targets[train_rows])
     if args.conceptnet:
         knowledge = mlcls.labels.conceptnet_graph(args.conceptnet, names)
@@ -63,7 +61,6 @@ def main(arguments: list[str] | None = None) -> None:
     model = mlcls.create_model(
         args.backbone,
         "mladg",
-        num_classes=len(names),
         class_names=names,
         pretrained=args.pretrained,
         img_size=args.size,
@@ -72,9 +69,7 @@ def main(arguments: list[str] | None = None) -> None:
     ).to(DEVICE)
 
     files = [args.photos / name for name in ids]
-    augment = v2.ColorJitter(0.3, 0.3), v2.RandomHorizontalFlip()
-    train = Subset(Photos(files, targets, model, *augment), train_rows)
-    test = Subset(Photos(files, targets, model), test_rows)
+    train = Subset(Photos(files, targets, model), train_rows)
     loader = DataLoader(train, args.batch_size, shuffle=True, num_workers=4 * (DEVICE == "cuda"))
 
     criterion = mlcls.losses.BCELoss()
@@ -99,12 +94,9 @@ def main(arguments: list[str] | None = None) -> None:
             total += loss.detach()
         print(f"epoch {epoch + 1}: loss {total / len(loader):.3f}")
 
-    model.eval()
-    metrics = mlcls.metrics.MultiLabelMetrics(len(names))
-    with torch.no_grad():
-        for images, target in DataLoader(test, args.batch_size):
-            metrics.update(model(images.to(DEVICE)).logits, target.to(DEVICE))
-    print(metrics.compute())
+    logits = model.predict_logits([files[row] for row in held_out])
+    print(mlcls.metrics.multilabel_metrics(logits, targets[held_out]))
+    model.tune_decisions(logits, targets[held_out])
     model.save_pretrained(args.save)
 
 

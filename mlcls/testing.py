@@ -5,7 +5,7 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 from warnings import catch_warnings, simplefilter
 
 import torch
@@ -80,9 +80,11 @@ class _Trial:
                 parameter.add_(torch.randn_like(parameter), alpha=fan_in**-0.5)
         return head
 
-    def features(self, batch: int = _BATCH, grid: tuple[int, int] = _GRID, *to: Any) -> Any:
+    def features(
+        self, batch: int = _BATCH, grid: tuple[int, int] = _GRID, to: torch.dtype | str = "cpu"
+    ) -> Any:
         features = sample_features(self.recipe(), batch, grid)
-        return tree_map(lambda stage: stage.to(*to or ["cpu"]).requires_grad_(), features)
+        return tree_map(lambda stage: stage.to(to).requires_grad_(), features)
 
 
 def _require(condition: object, otherwise: str) -> None:
@@ -90,13 +92,13 @@ def _require(condition: object, otherwise: str) -> None:
         raise AssertionError(otherwise)
 
 
-def _backward(out: Any) -> None:
+def _backward(out: tuple[Tensor, ...]) -> None:
     """Through every field, since a head's documented loss may read any of them."""
     fields = [field.float() for field in out if field.requires_grad]
     torch.autograd.backward(fields, [torch.randn_like(field) for field in fields])
 
 
-def _require_finite(head: nn.Module, out: Any) -> None:
+def _require_finite(head: nn.Module, out: NamedTuple) -> None:
     _backward(out)
     gradients = {f"the gradient of {name}": p.grad for name, p in head.named_parameters()}
     for name, tensor in (out._asdict() | gradients).items():
@@ -195,11 +197,11 @@ def _trains_at(batch: int, classes: int | None, grid: tuple[int, int]) -> Callab
 
 
 def _follows_precision(trial: _Trial) -> None:
-    out = trial.head().double()(trial.features(_BATCH, _GRID, torch.float64))
+    out = trial.head().double()(trial.features(to=torch.float64))
     _require(out.logits.dtype == torch.float64, f"got {out.logits.dtype} after .double()")
     head = trial.head()
     with torch.autocast("cpu", torch.bfloat16):
-        out = head(trial.features(_BATCH, _GRID, torch.bfloat16))
+        out = head(trial.features(to=torch.bfloat16))
     _require_finite(head, out)
 
 
@@ -208,7 +210,7 @@ def _follows_channels_last(trial: _Trial) -> None:
         return stage.contiguous(memory_format=torch.channels_last) if stage.ndim == 4 else stage
 
     head: Any = trial.head().double().eval()
-    features = trial.features(_BATCH, _GRID, torch.float64)
+    features = trial.features(to=torch.float64)
     expected = head(features)
     actual = head.to(memory_format=torch.channels_last)(tree_map(reordered, features))
     assert_close(actual, expected, rtol=1e-5, atol=1e-5)
@@ -219,7 +221,13 @@ class _Calls(TorchFunctionMode):
 
     count = 0
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         self.count += 1
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if func.__name__ not in ("to", "type_as", "__getitem__", "expand_as", "view_as"):
@@ -230,7 +238,7 @@ class _Calls(TorchFunctionMode):
 
 def _stays_on_its_device(trial: _Trial) -> None:
     """The meta device has no values, so reading one back fails."""
-    head, features = trial.head().to("meta"), trial.features(_BATCH, _GRID, "meta")
+    head, features = trial.head().to("meta"), trial.features(to="meta")
     with _Calls():
         out = head(features)
     _require(all(field.is_meta for field in out), "a field was made on the CPU")
@@ -272,7 +280,7 @@ def _transfers(trial: _Trial) -> None:
 
 
 def _declares_its_class_axes(trial: _Trial) -> None:
-    head, features = trial.head().double().eval(), trial.features(_BATCH, _GRID, torch.float64)
+    head, features = trial.head().double().eval(), trial.features(to=torch.float64)
     axes = registration(trial.name).class_axes
     with suppress(ValueError):  # how a head refuses for some of its options
         axes = axes(head) if callable(axes) else axes

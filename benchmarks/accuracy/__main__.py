@@ -12,14 +12,18 @@ from benchmarks.accuracy import (
     cadm,
     consistency,
     frozen_heads,
+    graph_heads,
     imperfect_labels,
     localization,
+    readings,
 )
 from examples.recipes.learning_rates import DINOV2, RESNET
 
 # Each study, and the folders of --data that it reads. "coco" and "birds" stand for those options.
 STUDIES = {
-    "frozen": (frozen_heads.tables, ["coco"]),
+    "frozen": (frozen_heads.tables, ["coco", "ucmerced", "pa100k"]),
+    "graphs": (graph_heads.tables, ["coco", "ucmerced"]),
+    "readings": (readings.tables, ["ucmerced"]),
     "imperfect": (imperfect_labels.tables, ["coco"]),
     "consistency": (consistency.tables, ["pa100k"]),
     "consistency-levels": (consistency.level_tables, ["pa100k"]),
@@ -51,7 +55,7 @@ def main(arguments: list[str] | None = None) -> None:
         "--search-all",
         action="store_true",
         help="search the learning rate of ablations and slow heads too; on frozen "
-        " features, also give every row three seeds and its full size",
+        "features, also give every row three seeds",
     )
     parser.add_argument("--seeds", type=int, default=3, help="for consistency and cadm")
     parser.add_argument("--weights", type=float, nargs="+", default=[1, 0.1, 3], help="λ to try")

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Sequence
-from itertools import product
 
 import torch
 from torch import Tensor
@@ -48,14 +47,8 @@ def accuracy_table(title: str, results: Sequence[Result], baseline: Result, targ
 def _map_gain(result: Result, baseline: Result, target: Tensor) -> str:
     if result is baseline:
         return ""
-    # With the seeds side by side as further classes, mAP is the mean over the seeds.
-    pairs = list(product(result.runs, baseline.runs))
-    if len(result.runs) == len(baseline.runs):
-        pairs = list(zip(result.runs, baseline.runs, strict=True))
-    ours, theirs = (
-        torch.cat([run["logits"] for run in side], dim=1) for side in zip(*pairs, strict=True)
-    )
-    gain = paired_bootstrap(ours, theirs, target.repeat(1, len(pairs)), ignore_index=UNKNOWN)
+    ours, theirs = ([run["logits"] for run in side.runs] for side in (result, baseline))
+    gain = paired_bootstrap(ours, theirs, target, ignore_index=UNKNOWN)
     return _interval(*(100 * value for value in gain))
 
 

@@ -25,8 +25,9 @@ class ADDGCNOutput(NamedTuple):
     Attributes:
         logits: (B, K), the mean of the two streams.
         maps: (B, K, H, W), the class maps S, without dropout.
-        adjacency: (B, K, K), each image's graph, with rows as receivers. Without a dynamic graph
-            it repeats the static one, or the identity.
+        adjacency: (B, K, K), each image's graph. Rows receive and sum to 1, and a column is high if
+            its class seems present. Without a dynamic graph it repeats the static one, or the
+            identity.
         map_logits: (B, K), each map's maximum.
         graph_logits: (B, K), read from the nodes after the graphs.
     """
@@ -49,6 +50,7 @@ class ADDGCNOutput(NamedTuple):
         "classifier.weight": 0,
         "classifier.bias": 0,
     },
+    upgrade=lambda options: {"gated": False} | options,
 )
 class ADDGCNHead(nn.Module):
     """`add_gcn`: class vectors that exchange messages on a graph predicted for each image.
@@ -57,7 +59,8 @@ class ADDGCNHead(nn.Module):
     Recognition", ECCV 2020.
 
         S = class maps of x;   V = LayerNorm(SemanticAttention(x, S))
-        H = V + StaticGraphConv(V);   Z = V + DynamicGraphConv(H)
+        s[k] = (max_n S[k,n] + q[k]·V[k] + r[k]) / 2, without gradient
+        H = V + StaticGraphConv(V);   Z = V + DynamicGraphConv(H, s)
         z[k] = (max_n S[k,n] + q[k]·Z[k] + r[k]) / 2
 
     Args:
@@ -68,6 +71,8 @@ class ADDGCNHead(nn.Module):
             and joined by `"add"`, `"multiply"` or `"concat"`, or `"none"`.
         official: Compute exactly what the authors' code does. That form has no LayerNorm, needs
             two images per training batch, and ignores autocast, since its sums outgrow float16.
+        gated: Weigh each sender by s, its logit before the graphs. Without that, training drives
+            every edge to 1 for every image. Defaults to True, or to False with `official`.
         dropout: The share of feature channels dropped. Defaults to 0.2, or to 0 with `official`.
         prior: The share of images with a label, as one number or one per class.
         detach_weight: Keep the classifier out of the gradient of a loss on `maps`.
@@ -83,6 +88,7 @@ class ADDGCNHead(nn.Module):
 
     # The graphs can raise a logit whose whole map is negative, so 0 marks nothing in a map.
     maps_have_offset = True
+    gated = False  # old pickles
 
     def __init__(
         self,
@@ -92,6 +98,7 @@ class ADDGCNHead(nn.Module):
         width: int | None = None,
         graphs: Graphs = "static_dynamic",
         official: bool = False,
+        gated: bool | None = None,
         dropout: float | None = None,
         prior: Prior = 0.05,
         detach_weight: bool = False,
@@ -109,6 +116,7 @@ class ADDGCNHead(nn.Module):
         self.width = width
         self.graphs = graphs
         self.official = official
+        self.gated = not official if gated is None else gated
         self.dropout = nn.Dropout2d(dropout)
         self.class_maps = ClassActivationMap(in_channels, num_classes)
         self.map_bias = None if official else prior_bias(prior, num_classes)
@@ -132,24 +140,30 @@ class ADDGCNHead(nn.Module):
         dropped, weights = self.dropout(features), (self.class_maps.weight, self.map_bias)
         maps = _score(dropped, *weights)
         map_logits = maps.amax(dim=(2, 3))
-        nodes, adjacency = self._propagate(self.norm(self.attention(dropped, maps)))
+        nodes = self.norm(self.attention(dropped, maps))
+        nodes, adjacency = self._propagate(nodes, map_logits)
         graph_logits = self.classifier(nodes)
         logits = (map_logits + graph_logits) / 2
         maps = output_maps(self, _score, features, *weights, reuse=maps, with_maps=with_maps)
         return ADDGCNOutput(logits, maps, adjacency, map_logits, graph_logits)
 
-    def _propagate(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+    def _propagate(self, nodes: Tensor, map_logits: Tensor) -> tuple[Tensor, Tensor]:
         batch = nodes.shape[0]
         if self.graphs == "none":
             identity = torch.eye(self.num_classes, dtype=nodes.dtype, device=nodes.device)
             return nodes, identity.expand(batch, -1, -1)
         if self.graphs == "static":
             return nodes + self.static(nodes), self.static.adjacency.repeat(batch, 1, 1)
+
+        gate = None
+        if self.gated:
+            alone = nodes.repeat(1, 1, 2) if self.graphs == "concat" else nodes
+            gate = (map_logits + self.classifier(alone)).detach() / 2
         if self.graphs == "static_dynamic":
-            update, adjacency = self.dynamic(nodes + self.static(nodes))
+            update, adjacency = self.dynamic(nodes + self.static(nodes), gate)
             return nodes + update, adjacency
 
-        update, adjacency = self.dynamic(nodes)
+        update, adjacency = self.dynamic(nodes, gate)
         if self.graphs == "dynamic_static":
             update = self.static(nodes + update)
         elif self.graphs == "add":

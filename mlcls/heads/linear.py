@@ -1,4 +1,4 @@
-"""The linear probe: a classifier on the backbone's own embedding."""
+"""A linear classifier on the backbone's own embedding."""
 
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ class LinearOutput(NamedTuple):
     "linear", reads="embedding", class_axes={"classifier.weight": 0, "classifier.bias": 0}
 )
 class LinearHead(nn.Module):
-    """`linear`: a linear classifier on the vector that the backbone's own classifier would read.
+    """`linear`: a linear classifier on the backbone's pooled vector.
 
         z[k] = w[k]·e + b[k]
 

@@ -67,10 +67,14 @@ class MLADGHead(nn.Module):
         node_width: Of the graph's nodes.
         num_heads: Of the graph attention. It must divide `node_width`.
         depth: The number of graph-attention layers.
-        multi_level: `False` reads the last stage alone, the paper's first ablation.
+        multi_level: `False` reads the last stage alone.
+        class_attention: `False` puts the mean of v in place of x. There is no S then, and `maps`
+            holds the label-guided attention. With `multi_level=False`, the paper's first ablation.
         label_guided: `False` leaves h out, the second.
         dynamic_graph: `False` runs the graph attention on g alone and joins the image afterwards,
             so that all images share one graph, the third.
+        map_logits: `False` leaves S out of z, so that all evidence passes the graph, as in the
+            paper.
         smooth: `False` leaves the 3×3 mean out, which blurs the sharp patches of a transformer.
         dropout: The share of channels dropped from each stage and from v.
         prior: The share of images with a label, as one number or one per class.
@@ -86,6 +90,8 @@ class MLADGHead(nn.Module):
         torch.Size([2, 5, 7, 7])
     """
 
+    map_logits = True  # old pickles
+
     def __init__(
         self,
         in_channels: int | Sequence[int],
@@ -98,8 +104,10 @@ class MLADGHead(nn.Module):
         num_heads: int = 4,
         depth: int = 2,
         multi_level: bool = True,
+        class_attention: bool = True,
         label_guided: bool = True,
         dynamic_graph: bool = True,
+        map_logits: bool = True,
         smooth: bool = True,
         dropout: float = 0.3,
         prior: Prior = 0.05,
@@ -108,10 +116,16 @@ class MLADGHead(nn.Module):
         super().__init__()
         check_sizes(num_classes=num_classes, width=width, node_width=node_width, depth=depth)
         check_dense_graph_fits(num_classes)
+        if not class_attention and (detach_weight or not label_guided):
+            raise ValueError(
+                "expected label_guided=True and detach_weight=False with class_attention=False, "
+                "since the label-guided attention then gives the maps"
+            )
         self.num_classes = num_classes
         self.detach_weight = detach_weight
         self.multi_level = multi_level
         self.dynamic_graph = dynamic_graph
+        self.map_logits = map_logits and class_attention
         self.smooth = smooth
         widths = list(in_channels) if isinstance(in_channels, Sequence) else [in_channels]
         widths = widths if multi_level else widths[-1:]
@@ -122,7 +136,7 @@ class MLADGHead(nn.Module):
             graph = torch.full((num_classes, num_classes), 1 / num_classes)
         adjacency = normalize_graph(private_graph(graph, num_classes) + torch.eye(num_classes))
         self.label_gcn = LabelGCN(adjacency, label_vectors, node_width, node_width)
-        self.class_attention = ClassAttention(width, num_classes)
+        self.class_attention = ClassAttention(width, num_classes) if class_attention else None
         vector_size = self.label_gcn.vectors.shape[1]
         self.label_attention = LabelGuidedAttention(width, vector_size) if label_guided else None
         self.join = nn.Linear(node_width + width, node_width)
@@ -138,9 +152,7 @@ class MLADGHead(nn.Module):
         stages = [features] if isinstance(features, Tensor) else list(features)
         stages = stages if self.multi_level else stages[-1:]
         blend = self.dropout(self._smooth(self.levels(stages)).relu())
-        evidence, maps = self.class_attention(blend)
-        if self.label_attention is not None:
-            evidence = evidence + self.label_attention(blend, self.label_gcn.vectors)[0]
+        evidence, maps = self._gather(blend)
 
         labels = self.label_gcn()[None]
         if self.dynamic_graph:
@@ -148,24 +160,39 @@ class MLADGHead(nn.Module):
         else:
             labels, adjacency = self._propagate(labels)
             nodes, adjacency = self._join(labels, evidence), adjacency.repeat(maps.shape[0], 1, 1)
-        map_logits = maps.mean(dim=(2, 3)) + maps.amax(dim=(2, 3)) / 2
-        logits = map_logits + self.classifier(self.norm(nodes))
-        weights = self.class_attention.class_maps.weight, *self.levels.parameters()
+        logits = self.classifier(self.norm(nodes))
+        if self.map_logits:
+            logits = logits + maps.mean(dim=(2, 3)) + maps.amax(dim=(2, 3)) / 2
+        classifier = self.class_attention and self.class_attention.class_maps.weight
+        weights = classifier, *self.levels.parameters()
         maps = output_maps(self, self._score, stages, *weights, reuse=maps, with_maps=with_maps)
         return MLADGOutput(logits, maps, adjacency)
+
+    def _gather(self, blend: Tensor) -> tuple[Tensor, Tensor]:
+        """x + h, and the maps."""
+        if self.label_attention is None:
+            assert self.class_attention is not None
+            return self.class_attention(blend)
+        guided, maps = self.label_attention(blend, self.label_gcn.vectors)
+        if self.class_attention is None:
+            return blend.mean(dim=(2, 3))[:, None] + guided, maps
+        attended, maps = self.class_attention(blend)
+        return attended + guided, maps
 
     def _smooth(self, blend: Tensor) -> Tensor:
         if not self.smooth:
             return blend
         # The zeros count: a mean of fewer cells varies more, and draws the peaks to the border.
-        # Padding inside the pooling gets wrong channels-last gradients from older CUDA kernels.
-        return F.avg_pool2d(F.pad(blend, (1, 1, 1, 1)), 3, stride=1)
+        # A convolution is six times as quick as torch's average pooling.
+        width = blend.shape[1]
+        return F.conv2d(blend, blend.new_full((width, 1, 3, 3), 1 / 9), padding=1, groups=width)
 
-    def _score(self, stages: list[Tensor], weight: Tensor, *of_levels: Tensor) -> Tensor:
+    def _score(self, stages: list[Tensor], weight: Tensor | None, *of_levels: Tensor) -> Tensor:
         names = [name for name, _ in self.levels.named_parameters()]
         named = dict(zip(names, of_levels, strict=True))
         blend = functional_call(self.levels, named, (stages,), {"with_dropout": False})
-        return score_positions(self._smooth(blend).relu(), weight)
+        blend = self._smooth(blend).relu()
+        return self._gather(blend)[1] if weight is None else score_positions(blend, weight)
 
     def _join(self, labels: Tensor, evidence: Tensor) -> Tensor:
         return self.join(torch.cat([labels.expand(evidence.shape[0], -1, -1), evidence], dim=-1))

@@ -16,7 +16,7 @@ Options = dict[str, Any]
 # The final map, the embedding, or a list of so many stages.
 Reads = Literal["map", "embedding"] | int
 Axes = int | tuple[int, ...]
-ClassAxes = Mapping[str, Axes] | Callable[[Any], Mapping[str, Axes]]
+ClassAxes = Mapping[str, Axes] | Callable[..., Mapping[str, Axes]]
 HeadClass = TypeVar("HeadClass", bound=type[nn.Module])
 
 
@@ -125,7 +125,7 @@ def list_heads() -> list[str]:
 
 
 def create_head(
-    name: str, in_channels: int | Sequence[int], num_classes: int, **kwargs: Any
+    name: str, in_channels: int | Sequence[int], num_classes: int, **options: Any
 ) -> nn.Module:
     """Build a head by name.
 
@@ -133,7 +133,7 @@ def create_head(
         name: One of `list_heads()`.
         in_channels: The width of the features, or of each stage for a head that reads several.
         num_classes: K.
-        **kwargs: The options of that head's class.
+        **options: The options of that head's class.
 
     Examples:
         >>> import torch
@@ -141,8 +141,8 @@ def create_head(
         torch.Size([2, 5])
     """
     kind = registration(name)
-    kind.check_options(kwargs)
-    return kind.cls(in_channels, num_classes, **kwargs)
+    kind.check_options(options)
+    return kind.cls(in_channels, num_classes, **options)
 
 
 def registration(name: str) -> Registration:
@@ -205,7 +205,7 @@ def _record_arguments(kind: Registration) -> None:
     sizes = ["in_channels", "num_classes"] if takes_any else named[:2]
 
     @wraps(construct)
-    def construct_and_record(head: Any, *args: Any, **kwargs: Any) -> None:
+    def construct_and_record(head: nn.Module, *args: object, **kwargs: object) -> None:
         construct(head, *args, **kwargs)
         if type(head) is not cls:  # a subclass, which this name would not rebuild
             return
@@ -215,19 +215,21 @@ def _record_arguments(kind: Registration) -> None:
             key: _resolved(head, key) if value is None else _snapshot(value, key in kind.per_class)
             for key, value in given.items()
         }
-        head._recipe = Recipe(kind.name, options, np.array(in_channels).tolist(), int(num_classes))
+        vars(head)["_recipe"] = Recipe(
+            kind.name, options, np.array(in_channels).tolist(), int(num_classes)
+        )
 
     cls.__init__ = construct_and_record
 
 
-def _resolved(head: nn.Module, option: str) -> Any:
+def _resolved(head: nn.Module, option: str) -> object:
     value = getattr(head, option, None)
     if isinstance(value, nn.Dropout | nn.Dropout1d | nn.Dropout2d):
         return value.p
     return value if isinstance(value, int | float | str) else None
 
 
-def _snapshot(value: Any, per_class: bool) -> Any:
+def _snapshot(value: object, per_class: bool) -> object:
     """A private copy of an option, with per-class numbers as tensors however they were given."""
     if isinstance(value, Tensor):
         return value if value.is_meta else value.detach().to("cpu", copy=True)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlcls._checks import check_shape, check_sizes
+from mlcls._precision import at_least_float32
 from mlcls.layers.dense_graph import check_dense_graph_fits
 
 _SLOPE = 0.2
@@ -53,8 +54,15 @@ class DynamicGraphConv(nn.Module):
     Ye et al., ECCV 2020, in the form of the authors' code. The caller adds the residual.
 
         g      = lrelu(LayerNorm(W_g·mean_k H[k] + b_g))
-        E[k,j] = σ(u[j]·[g ; H[k]] + e[j])
+        e[k,j] = u[j]·[g ; H[k]] + b[j]
+        E[k,j] = σ(e[k,j])
         update = lrelu(lrelu(E H / K) Wᵀ + b)
+
+    Training drives all of those edges to 1, so pass `logits` s, which say how likely each class is
+    in the image. H is then standardised, and the senders compete for each row, with no division
+    by K:
+
+        E[k,j] = softmax_j(log σ(e[k,j] / √(2C)) + log σ(s[j]))
 
     Args:
         channels: C, the width of the nodes.
@@ -63,11 +71,11 @@ class DynamicGraphConv(nn.Module):
             on a batch of one image.
 
     Shapes:
-        nodes (B, K, C) → update (B, K, C), adjacency (B, K, K)
+        nodes (B, K, C), optional logits (B, K) → update (B, K, C), adjacency (B, K, K)
 
     Examples:
         >>> import torch
-        >>> update, adjacency = DynamicGraphConv(32, 5)(torch.randn(2, 5, 32))
+        >>> update, adjacency = DynamicGraphConv(32, 5)(torch.randn(2, 5, 32), torch.randn(2, 5))
         >>> adjacency.shape
         torch.Size([2, 5, 5])
     """
@@ -82,7 +90,7 @@ class DynamicGraphConv(nn.Module):
         self.edges = nn.Linear(2 * channels, num_classes)
         self.transform = nn.Linear(channels, channels)
 
-    def forward(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, nodes: Tensor, logits: Tensor | None = None) -> tuple[Tensor, Tensor]:
         num_classes = self.edges.out_features
         check_shape("nodes", nodes, "B", num_classes, self.transform.in_features)
         if isinstance(self.norm, nn.BatchNorm1d) and self.norm.training and nodes.shape[0] == 1:
@@ -90,8 +98,20 @@ class DynamicGraphConv(nn.Module):
                 "expected at least 2 images for the BatchNorm of official=True, got 1; "
                 "pass drop_last=True to the loader, or use the default form"
             )
-        context = F.leaky_relu(self.norm(self.context(nodes.mean(dim=1))), _SLOPE)
-        adjacency = self.edges(torch.cat([context[:, None].expand_as(nodes), nodes], -1)).sigmoid()
-        weights = adjacency if self.official else adjacency / num_classes
+        if logits is not None:
+            check_shape("logits", logits, nodes.shape[0], num_classes)
+            nodes = F.layer_norm(nodes, nodes.shape[-1:])
+        adjacency = self.graph(nodes, logits)
+        weights = adjacency if self.official or logits is not None else adjacency / num_classes
         messages = F.leaky_relu(weights @ nodes, _SLOPE)
         return F.leaky_relu(self.transform(messages), _SLOPE), adjacency
+
+    def graph(self, nodes: Tensor, logits: Tensor | None) -> Tensor:
+        """E, of shape (B, K, K)."""
+        context = F.leaky_relu(self.norm(self.context(nodes.mean(dim=1))), _SLOPE)
+        scores = self.edges(torch.cat([context[:, None].expand_as(nodes), nodes], dim=-1))
+        if logits is None:
+            return scores.sigmoid()
+        affinity = F.logsigmoid(at_least_float32(scores) / self.edges.in_features**0.5)
+        presence = F.logsigmoid(at_least_float32(logits))
+        return (affinity + presence[:, None]).softmax(dim=-1).to(nodes.dtype)

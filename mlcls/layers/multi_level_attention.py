@@ -67,7 +67,8 @@ class MultiLevelAttention(nn.Module):
             gate(level.mean(dim=(2, 3))) for gate, level in zip(self.gates, levels, strict=True)
         ]
         weights = torch.stack(scores).softmax(dim=0)
-        return (weights[..., None, None] * torch.stack(levels)).sum(dim=0)
+        first, *others = (w[..., None, None] * x for w, x in zip(weights, levels, strict=True))
+        return sum(others, first)
 
 
 def _pool(stage: Tensor, like: Tensor) -> Tensor:

@@ -19,9 +19,10 @@ def layer_norm(vector, norm):
     return norm.weight * standard + norm.bias
 
 
+@pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("graphs", ["static_dynamic", *ABLATIONS])
-def test_stable_add_gcn(graphs):
-    head = randomised(create_head("add_gcn", 4, 3, width=5, graphs=graphs)).eval()
+def test_stable_add_gcn(graphs, gated):
+    head = randomised(create_head("add_gcn", 4, 3, width=5, graphs=graphs, gated=gated)).eval()
     features = torch.randn(2, 4, 2, 3, dtype=torch.float64)
     out = head(features)
 
@@ -30,9 +31,14 @@ def test_stable_add_gcn(graphs):
 
     def dynamic(nodes):
         layer = head.dynamic
+        if gated:
+            nodes = F.layer_norm(nodes, (5,))
         context = lrelu(layer_norm(layer.context(nodes.mean(0)), layer.norm))
-        edges = torch.stack([layer.edges(torch.cat([context, node])).sigmoid() for node in nodes])
-        return lrelu(layer.transform(lrelu(edges @ nodes / 3)))
+        scores = torch.stack([layer.edges(torch.cat([context, node])) for node in nodes])
+        edges = scores.sigmoid() / 3
+        if gated:
+            edges = F.normalize((scores / 10**0.5).sigmoid() * before_graphs.sigmoid(), p=1, dim=1)
+        return lrelu(layer.transform(lrelu(edges @ nodes)))
 
     propagate = {
         "none": lambda v: v,
@@ -47,7 +53,11 @@ def test_stable_add_gcn(graphs):
     for image, x in enumerate(features.flatten(2).mT):
         maps = head.class_maps.weight @ x.T + head.map_bias[:, None]
         means = [s.sigmoid() @ head.attention.transform(x) / s.sigmoid().sum() for s in maps]
-        nodes = propagate(torch.stack([layer_norm(mean, head.norm) for mean in means]))
+        nodes = torch.stack([layer_norm(mean, head.norm) for mean in means])
+        # "concat" has two halves to classify, and both are V before the graphs.
+        verdicts = (head.classifier.weight.view(3, -1, 5) * nodes[:, None]).sum(dim=(1, 2))
+        before_graphs = (maps.amax(dim=1) + verdicts + head.classifier.bias) / 2
+        nodes = propagate(nodes)
         for k in range(3):
             graph_logit = head.classifier.weight[k] @ nodes[k] + head.classifier.bias[k]
             assert_close(out.graph_logits[image, k], graph_logit)
@@ -73,7 +83,16 @@ def test_ml_gcn():
 
 
 @pytest.mark.parametrize(
-    "without", [None, "multi_level", "label_guided", "dynamic_graph", "smooth"]
+    "without",
+    [
+        None,
+        "multi_level",
+        "class_attention",
+        "label_guided",
+        "dynamic_graph",
+        "map_logits",
+        "smooth",
+    ],
 )
 def test_mladg(without):
     """Its layers have loops of their own in tests/layers; this is how they are wired."""
@@ -90,7 +109,11 @@ def test_mladg(without):
         v[:, :, row, column] = (around.sum(dim=(2, 3)) / 9).relu()
     if without == "smooth":
         v = blend.relu()
-    evidence, maps = head.class_attention(v)
+    if without == "class_attention":
+        evidence, maps = v.mean(dim=(2, 3))[:, None], head.label_attention(v, vectors.double())[1]
+    else:
+        evidence, maps = head.class_attention(v)
+    assert_close(out.maps, maps)
     if without != "label_guided":
         evidence = evidence + head.label_attention(v, vectors.double())[0]
     adjacency = F.normalize(GRAPH + torch.eye(3), p=1, dim=1).double()
@@ -111,13 +134,15 @@ def test_mladg(without):
         assert_close(out.adjacency[image], attention, rtol=1e-5, atol=1e-5)
         for k in range(3):
             logit = head.classifier.weight[k] @ layer_norm(nodes[k], head.norm)
-            logit = logit + head.classifier.bias[k] + maps[image, k].mean()
-            expected = logit + maps[image, k].max() / 2
+            expected = logit + head.classifier.bias[k]
+            if without not in ("class_attention", "map_logits"):
+                expected = expected + maps[image, k].mean() + maps[image, k].max() / 2
             assert_close(out.logits[image, k], expected, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["add_gcn", "mladg"])
-def test_gradients_match_finite_differences(name):
-    head = randomised(create_head(name, 3, 2, width=4)).eval()
+# ADD-GCN's gate passes no gradient, by design.
+@pytest.mark.parametrize(("name", "options"), [("add_gcn", {"gated": False}), ("mladg", {})])
+def test_gradients_match_finite_differences(name, options):
+    head = randomised(create_head(name, 3, 2, width=4, **options)).eval()
     features = torch.randn(1, 3, 2, 4, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(lambda x: head(x).logits, features)
