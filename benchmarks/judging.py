@@ -1,6 +1,7 @@
 """Thresholds, calibration and wrong labels: `python -m benchmarks.judging --data DIR`.
 
-DIR holds photos/ and tags.csv, like the coco4k that `benchmarks.subsets` builds.
+DIR holds photos/ and tags.csv, like the coco4k that `benchmarks.subsets` builds. The table of
+wrong labels needs cleanlab.
 """
 
 import argparse
@@ -11,8 +12,6 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from cleanlab.multilabel_classification.filter import find_multilabel_issues_per_class
-from cleanlab.multilabel_classification.rank import get_label_quality_scores_per_class
 from torch import Tensor, nn
 
 import mlcls
@@ -129,6 +128,9 @@ def out_of_fold_logits(data: Features, lr: float, seed: int) -> Tensor:
 
 def flip_rows(data: Features, lr: float, seed: int) -> Iterator[tuple[str, list[float]]]:
     """For each way of choosing suspects, their number, and the flips that each tool finds."""
+    from cleanlab.multilabel_classification.filter import find_multilabel_issues_per_class
+    from cleanlab.multilabel_classification.rank import get_label_quality_scores_per_class
+
     torch.manual_seed(seed)
     positives = data.targets.nonzero()
     count = round(FLIPPED_SHARE * len(positives))

@@ -40,8 +40,8 @@ def test_the_error_names_the_fix(mistake, fix):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("metric", [metrics.average_precision, metrics.multilabel_metrics])
-def test_scikit_learns_argument_order_draws_a_warning(metric):
-    with pytest.warns(UserWarning, match="pass the scores first"):
+def test_scikit_learns_argument_order_is_refused(metric):
+    with pytest.raises(ValueError, match="swap the arguments"):
         metric(TARGETS, LOGITS.sigmoid())
     metric(LOGITS.sigmoid(), TARGETS)
     metric(TARGETS, 0.9 * TARGETS + 0.05)  # hard decisions against smoothed labels

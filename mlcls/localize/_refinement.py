@@ -62,7 +62,10 @@ def refine(
             "channels-last"
         )
     check_sizes(iterations=iterations)
-    dilations = _checked_dilations(dilations)
+    if not isinstance(dilations, Iterable) or not (dilations := list(dilations)):
+        raise ValueError(f"expected a list of dilations, such as (1, 2, 4), got {dilations!r}")
+    for dilation in dilations:
+        check_sizes(dilation=dilation)
     with autocast_off(maps):
         maps = resized(at_least_float32(maps), images.shape[2:])
         if maps.numel() == 0:
@@ -77,16 +80,7 @@ def refine(
         return low.lerp(high, to_unit_range(maps))
 
 
-def _checked_dilations(dilations: Sequence[int]) -> list[int]:
-    given = list(dilations) if isinstance(dilations, Iterable) else []
-    if not given:
-        raise ValueError(f"expected a list of dilations, such as (1, 2, 4), got {dilations!r}")
-    for dilation in given:
-        check_sizes(dilation=dilation)
-    return given
-
-
-def _affinities(images: Tensor, dilations: list[int]) -> Tensor:
+def _affinities(images: Tensor, dilations: Sequence[int]) -> Tensor:
     """α, as (neighbours, B, 1, H, W)."""
     neighbours = list(_neighbours(images, dilations))
     total, squares = torch.zeros_like(images), torch.zeros_like(images)
@@ -102,7 +96,7 @@ def _affinities(images: Tensor, dilations: list[int]) -> Tensor:
     return torch.stack(distances).neg_().softmax(0)
 
 
-def _neighbours(values: Tensor, dilations: list[int]) -> Iterator[Tensor]:
+def _neighbours(values: Tensor, dilations: Sequence[int]) -> Iterator[Tensor]:
     """Views of the values, shifted to each neighbour in turn."""
     height, width = values.shape[2:]
     reach = min(max(dilations), max(height, width))  # further out there is only more border

@@ -16,6 +16,7 @@ from mlcls.metrics.cuts import Threshold, per_class_thresholds
 from mlcls.metrics.ranking import Variant
 from mlcls.metrics.report import Report
 from mlcls.metrics.rows import (
+    FIRST_SCORES,
     UNKNOWN,
     Block,
     check_any_image,
@@ -110,9 +111,10 @@ class MultiLabelMetrics:
         scores, target = checked_pair(scores, target, self.num_classes)
         if len(scores) == 0:
             return
+        is_early = not self._merged and self._recent_scores < FIRST_SCORES
         batch = _Batch(
             scores.detach().to(torch.promote_types(scores.dtype, torch.float32), copy=True),
-            encode(scores, target, self.ignore_index),
+            encode(scores, target, self.ignore_index, check_order=is_early),
             _copy_indices(indices, len(scores)),
         )
         if scores.device.type == "cpu":

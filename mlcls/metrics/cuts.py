@@ -77,16 +77,17 @@ def per_class_thresholds(
         )
     if np.isnan(values).any():
         raise ValueError("expected thresholds without NaN; use inf to predict a class never")
+    finite = values[np.isfinite(values)]
     if from_logits is False:
         # Tuning can put a threshold a rounding step below a probability of 0.
-        if (outside := np.isfinite(values) & (abs(values - 0.5) > 0.500001)).any():
+        if len(outside := finite[abs(finite - 0.5) > 0.500001]):
             raise ValueError(
-                f"expected thresholds in [0, 1], like the probabilities, got {values[outside][0]:g}"
+                f"expected thresholds in [0, 1], like the probabilities, got {outside[0]:g}"
                 "; thresholds that were tuned on logits must be applied to logits"
             )
-    elif not isinstance(threshold, Tensor) and ((values > 0) & (values < 1)).all():
+    elif not isinstance(threshold, Tensor) and len(finite) and 0 < finite.min() <= finite.max() < 1:
         raise ValueError(
-            f"expected thresholds to be logits, like the scores, got {values.flat[0]:g}, which "
+            f"expected thresholds to be logits, like the scores, got {finite[0]:g}, which "
             "looks like a probability; pass torch.tensor(threshold).logit() if it is one, "
             "torch.tensor(threshold) if it is a logit, or from_logits=False if the scores are "
             "probabilities too"

@@ -108,7 +108,9 @@ def rows_per_block(num_classes: int) -> int:
     return max(1, SCORES_PER_BLOCK // num_classes)
 
 
-def encode(scores: Tensor, target: Tensor, ignore_index: int | None) -> Tensor:
+def encode(
+    scores: Tensor, target: Tensor, ignore_index: int | None, *, check_order: bool
+) -> Tensor:
     """One byte per target. Bad values are marked, not raised, so that a GPU need not wait."""
     target = at_least_float32(target.detach())
     # Comparing in place keeps these masks in floats, which a CPU does several times faster.
@@ -119,7 +121,7 @@ def encode(scores: Tensor, target: Tensor, ignore_index: int | None) -> Tensor:
     if ignore_index is not None:  # it lies outside [0, 1], so it has just been marked invalid
         labels.add_(target.clone().eq_(ignore_index), alpha=UNKNOWN - INVALID)
     labels = to_device(labels.to(torch.int8), scores.device)
-    if labels.numel():
+    if check_order and labels.numel():
         rows = max(1, FIRST_SCORES // scores.shape[1])
         swapped = _look_swapped(
             scores[:rows], to_device(target[:rows], scores.device), ignore_index
@@ -131,15 +133,13 @@ def encode(scores: Tensor, target: Tensor, ignore_index: int | None) -> Tensor:
 def _look_swapped(scores: Tensor, target: Tensor, ignore_index: int | None) -> Tensor:
     """Probabilities pass as soft targets, so scikit-learn's order would give a plausible number."""
     scores = at_least_float32(scores.detach()).nan_to_num(0)
-    scores = scores.masked_fill((scores == -1) | (scores == (ignore_index or 0)), 0)
-    soft = (target > 0) & (target < 1)
+    scores = scores.masked_fill((scores == -1) | (scores == (ignore_index or 0)), 0)  # unknown ones
     low, high = scores.where(scores != 0, 1).amin(), scores.amax()
     two_values = ((scores == 0) | (scores == low) | (scores == high)).all()
-    many_values = (
-        soft & (target != target.where(soft, 1).amin()) & (target != target.amax())
-    ).any()
     hard, smoothed = (low == 1) & (high == 1), (low > 0) & (low < high) & (high < 1)
-    return two_values & (hard & soft.any() | smoothed & many_values)
+    soft = (target > 0) & (target < 1)
+    varied = soft & (target > target.where(soft, 1).amin()) & (target < target.amax())
+    return two_values & (hard & soft.any() | smoothed & varied.any())
 
 
 def to_blocks(
@@ -149,12 +149,11 @@ def to_blocks(
     scores, target = checked_pair(scores, target)
     check_ignore_index(ignore_index)
     rows = rows_per_block(scores.shape[1])
-    blocks = [
-        Block(to_host(some_scores), encode(some_scores, some_targets, ignore_index).cpu().numpy())
-        for some_scores, some_targets in zip(scores.split(rows), target.split(rows), strict=True)
-    ]
-    for block in blocks:
-        check_block(block, from_logits=from_logits)
+    blocks: list[Block] = []
+    for some_scores, some_targets in zip(scores.split(rows), target.split(rows), strict=True):
+        labels = encode(some_scores, some_targets, ignore_index, check_order=not blocks)
+        blocks.append(Block(to_host(some_scores), labels.cpu().numpy()))
+        check_block(blocks[-1], from_logits=from_logits)
     if from_logits is None:
         check_unit([block.scores for block in blocks])
     return blocks

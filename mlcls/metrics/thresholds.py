@@ -178,10 +178,8 @@ def _proven_cut(points: Curve, precision: float, confidence: float, needed: int)
     order = scores.argsort()[::-1]
     falling, wrong = scores[order], torch.from_numpy(order >= len(points.levels)).double()
     # P(so few errors among the first m), by how much each further prediction changes it.
-    earlier, error_rate = torch.arange(len(wrong), out=wrong.new_empty(0)), 1 - precision
-    binomial = torch.distributions.Binomial(
-        earlier, wrong.new_tensor(error_rate), validate_args=False
-    )
+    earlier, error_rate = torch.ones_like(wrong).cumsum(0) - 1, wrong.new_tensor(1 - precision)
+    binomial = torch.distributions.Binomial(earlier, error_rate, validate_args=False)
     p_values = 1 + ((wrong - error_rate) * binomial.log_prob(wrong.cumsum(0)).exp()).cumsum(0)
 
     # A cut admits all of a tie. A large class starts lower, where one error cannot stop it.

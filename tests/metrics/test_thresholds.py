@@ -259,3 +259,11 @@ def test_labels_are_the_decisions_that_the_metrics_judge(case, k):
 def test_prediction_refuses_bad_input(scores, options, message):
     with pytest.raises(ValueError, match=message):
         predict_labels(torch.tensor(scores), ["a", "b"], **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"min_precision": 0.7, "confidence": 0.9}])
+def test_tuning_ignores_the_default_device_autocast_and_the_gradient_mode(options):
+    logits, target = simulated(200, 3)
+    expected = tune_thresholds(logits, target, **options)
+    with torch.device("meta"), torch.autocast("cpu"), torch.no_grad():
+        assert torch.equal(tune_thresholds(logits, target, **options), expected)
