@@ -90,9 +90,10 @@ def shrunk_fit(by_class: Sequence[Groups]) -> tuple[Tensor, Tensor]:
     anchors = torch.stack([_anchor(each) for each in by_class])
     unit, first_bias = plain_fit(groups._replace(logits=groups.logits - anchors[classes]))
     aligned = unit * (groups.logits - anchors[classes])
+    # p·(1 − p) is what a label adds to the curvature of the log loss.
     doubt = sizes * (aligned + first_bias).sigmoid() * (-aligned - first_bias).sigmoid()
     offsets = unit * (anchors - anchors.mean())
-    # (2, K): the curvature of the log loss along each class's log scale and its bias.
+    # (2, K): the curvature along each class's log scale and its bias.
     evidence = torch.stack([classes.bincount(doubt * aligned**n, num_classes) for n in (2, 0)])
     first_spread = torch.stack([offsets.new_tensor(0.2), 0.5 + offsets.std(correction=0)])[:, None]
 
@@ -100,7 +101,7 @@ def shrunk_fit(by_class: Sequence[Groups]) -> tuple[Tensor, Tensor]:
         """Weights count in standard errors from where the prior leads, so L-BFGS is soon done."""
         shared, spread, own = weights.split([1, 1, num_classes], dim=1)
         spread = first_spread * (1 + spread / num_classes**0.5)
-        gain = 1 + spread**2 * evidence
+        gain = 1 + spread**2 * evidence  # the prior's variance over the posterior's
         log_scale, bias = shared / (1 + (evidence / gain).sum(1, keepdim=True)).sqrt()
         prior = torch.stack([log_scale.expand(num_classes), log_scale.exp() * offsets + bias])
         log_scales, biases = prior / gain + own * spread / gain.sqrt()

@@ -137,9 +137,9 @@ def _look_swapped(scores: Tensor, target: Tensor, ignore_index: int | None) -> T
     low, high = scores.where(scores != 0, 1).amin(), scores.amax()
     two_values = ((scores == 0) | (scores == low) | (scores == high)).all()
     hard, smoothed = (low == 1) & (high == 1), (low > 0) & (low < high) & (high < 1)
-    soft = (target > 0) & (target < 1)
-    varied = soft & (target > target.where(soft, 1).amin()) & (target < target.amax())
-    return two_values & (hard & soft.any() | smoothed & varied.any())
+    # Smoothed labels take two values. Scores take more.
+    varied = (target > target.where(target > 0, 1).amin()) & (target < target.amax())
+    return two_values & (hard | smoothed) & varied.any()
 
 
 def to_blocks(

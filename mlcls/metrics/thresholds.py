@@ -110,25 +110,20 @@ def _check_goal(min_precision: float | None, confidence: float | None, per_class
 
 
 def _shrunk_cuts(blocks: Sequence[Block], min_precision: float | None) -> list[float]:
-    found, groups = [], []
-    for k, points in enumerate(map(curve, by_class(blocks))):
-        count = min(len(points.levels), len(points.negatives))
-        found.append(
-            (_own_cut(points, min_precision), count, points.negatives.max(initial=-np.inf))
-        )
-        groups.append(grouped(points, k))
-    cuts = []
-    for shared, (own, count, highest_negative) in zip(
-        _shared_cuts(groups, min_precision), found, strict=True
-    ):
-        if own == np.inf and count < TRUSTED_POSITIVES:  # too few labels to give the class up
-            own = shared if min_precision is None else max(shared, float(highest_negative))
-        weight = count / (count + TRUSTED_POSITIVES)
-        if shared == np.inf:  # Other classes' failure does not undo what this one clearly reaches.
-            cuts.append(own if count >= TRUSTED_POSITIVES else shared)
-        else:
-            cuts.append(shared + weight * (own - shared) if count else shared)
-    return cuts
+    groups = [grouped(curve(column), k) for k, column in enumerate(by_class(blocks))]
+    pairs = zip(map(curve, by_class(blocks)), _shared_cuts(groups, min_precision), strict=True)
+    return [_shrunk_cut(points, shared, min_precision) for points, shared in pairs]
+
+
+def _shrunk_cut(points: Curve, shared: float, min_precision: float | None) -> float:
+    count, own = min(len(points.levels), len(points.negatives)), _own_cut(points, min_precision)
+    if count >= TRUSTED_POSITIVES and np.inf in (own, shared):
+        return own  # A large class shows by itself whether it can reach the precision.
+    if count == 0 or shared == np.inf:
+        return shared
+    if own == np.inf:  # A small class is not given up, but moves above its worst error.
+        own = max(shared, float(points.negatives[-1]))
+    return shared + count / (count + TRUSTED_POSITIVES) * (own - shared)
 
 
 def _shared_cuts(per_class: Sequence[Groups], min_precision: float | None) -> list[float]:

@@ -46,8 +46,8 @@ def mixup(
         tensor([[ 1.,  0., -1.],
                 [ 1.,  0., -1.]])
     """
-    if not 0 < alpha < math.inf:
-        raise ValueError(f"expected a positive, finite alpha, got {alpha!r}")
+    if not 0.01 <= alpha < math.inf:  # Below that, torch's draws underflow to even blends.
+        raise ValueError(f"expected a finite alpha of at least 0.01, got {alpha!r}")
     check_ignore_index(ignore_index)
     check_images(images)
     hint = "pass a 0 or 1 for each class; F.one_hot makes them from class indices"
@@ -66,4 +66,5 @@ def _beta(alpha: float, images: Tensor, generator: Generator | None) -> Tensor:
     """One draw from Beta(α, α) per image, by what `torch.distributions` calls, with a generator."""
     device = generator.device if generator else "cpu" if images.is_mps else images.device
     alphas = torch.full((images.shape[0], 2), alpha, dtype=torch.float64, device=device)
-    return to_device(torch._sample_dirichlet(alphas, generator)[:, 0].float(), images.device)
+    gammas = torch._standard_gamma(alphas, generator)
+    return to_device((gammas[:, 0] / gammas.sum(1)).float(), images.device)

@@ -45,9 +45,9 @@ def test_swapped_arguments_are_refused(function, form, device):
             function(labels, scores, ignore_index=-100)
 
 
-def test_even_one_swapped_pair_is_refused():
+def test_even_one_swapped_row_is_refused():
     with pytest.raises(ValueError, match="swap the arguments"):
-        metrics.multilabel_metrics(torch.tensor([[1, 0]]), torch.tensor([[0.9, 0.2]]))
+        metrics.multilabel_metrics(torch.tensor([[1, 0, 0]]), torch.tensor([[0.9, 0.2, 0.4]]))
 
 
 def test_hard_decisions_and_constant_scores_are_not_taken_for_labels():

@@ -86,7 +86,7 @@ def test_bad_input_is_refused():
         mixup(images.byte(), torch.eye(4))
 
 
-@pytest.mark.parametrize("alpha", [0, -1, math.inf, math.nan])
+@pytest.mark.parametrize("alpha", [0, 1e-6, -1, math.inf, math.nan])
 def test_a_bad_alpha_is_refused(alpha):
     with pytest.raises(ValueError, match="alpha"):
         mixup(torch.rand(2, 3, 4, 4), torch.eye(2), alpha=alpha)
