@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from mlcls.backbone.depth import plain_name
-from mlcls.photos import Photo, Preprocessing
+from mlcls.photos import READING_VERSION, Photo, Preprocessing
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
 # The attributes of a module that change no feature, and the private ones that do.
@@ -82,7 +82,7 @@ def digest_of_trunk(trunk: nn.Module, preprocessing: Preprocessing) -> str:
     """Differs with any weight, layer, setting or hook, with the preprocessing and with autocast."""
     device = next(trunk.parameters(), torch.empty(0)).device.type
     autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-    digest = hashlib.sha256(repr((preprocessing, autocast)).encode())
+    digest = hashlib.sha256(repr((preprocessing, READING_VERSION, autocast)).encode())
     for module in trunk.modules():
         settings = {
             name: value

@@ -4,7 +4,6 @@ import copy
 import json
 import os
 from importlib.util import find_spec
-from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -55,7 +54,8 @@ def export_onnx(
     ):
         tagger = _Tagger(_in_float32_on_cpu(classify), preprocessing, decisions).eval()
         pixels, draft = _trial_pixels(*preprocessing.input_size), Path(folder, "model.onnx")
-        expected, _ = tagger(pixels)
+        with torch.compiler.set_stance("force_eager"):
+            expected, _ = tagger(pixels)
         if expected.isnan().any():
             raise ValueError("expected logits without NaN; the training has probably diverged")
         with draft.open("wb") as file:
@@ -67,7 +67,7 @@ def export_onnx(
 
 
 def _tensors(module: nn.Module) -> list[Tensor]:
-    return list(chain(module.parameters(), module.buffers()))
+    return [*module.parameters(), *module.buffers()]
 
 
 def _in_float32_on_cpu(module: nn.Module) -> nn.Module:
@@ -76,8 +76,9 @@ def _in_float32_on_cpu(module: nn.Module) -> nn.Module:
     for tensor in _tensors(module):
         dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
         value = tensor.detach().to("cpu", dtype).contiguous()
-        is_parameter = isinstance(tensor, nn.Parameter)
-        converted[id(tensor)] = nn.Parameter(value, requires_grad=False) if is_parameter else value
+        if isinstance(tensor, nn.Parameter):
+            value = nn.Parameter(value, tensor.requires_grad)
+        converted[id(tensor)] = value
     return copy.deepcopy(module, converted).train()  # which empties caches such as LeViT's
 
 

@@ -11,6 +11,9 @@ from mlcls.photos._opening import Photo, check_pixels, opened
 
 Size = tuple[int, int]
 
+# Raise it when a file comes to be read differently, so that cached features are computed again.
+READING_VERSION = 1
+
 _MODES = {1: "L", 3: "RGB"}
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,

@@ -166,3 +166,11 @@ def test_what_cannot_be_written_is_refused_at_once(tmp_path, monkeypatch):
     with pytest.raises(ImportError, match=r"onnxscript.*mlcls\[onnx\]"):
         model.export_onnx(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_stale_thresholds_are_not_exported(tmp_path):
+    model = small()
+    model.thresholds = torch.arange(5.0)
+    model.head.bias.data += 1
+    with pytest.raises((RuntimeError, ValueError), match="tune_decisions"):
+        model.export_onnx(tmp_path / "model.onnx")

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from mlcls.photos import ReadPhoto
+from tests.model.saves import round_trip, tiny
 from tests.photos.files import GREY, PIXELS, assert_shows, deep, png, pnm, tiff
 
 WRITERS = {
@@ -131,3 +132,12 @@ def test_floats_and_signed_values(written):
 
 def test_the_range_leaves_files_of_eight_bits_alone(written):
     assert_shows(written(png(PIXELS // 32, 8)), PIXELS // 32, value_range=(0, 4095))
+
+
+def test_the_option_that_the_error_names_works_and_is_saved(written, tmp_path):
+    model, path = tiny(), written(png(deep(GREY, 12)))
+    with pytest.warns(UserWarning, match=r"model\.backbone\.value_range"):
+        assert model.predict([path], on_error="skip") == [None]
+    model.backbone.value_range = (0, 4095)
+    logits = round_trip(model, tmp_path / "model").predict_logits([path])
+    assert logits.equal(model.predict_logits([Image.fromarray(GREY)]))
