@@ -5,8 +5,10 @@ from mlcls.backbone._guards import check_adapters
 from mlcls.backbone._insertion import insert_fused_attention, inserted_attention
 from mlcls.backbone._resizing import at_size
 from mlcls.backbone._sizes import features_for_head, height_and_width
+from mlcls.backbone._transformers import DOWNLOAD_OPTIONS
 
 __all__ = [
+    "DOWNLOAD_OPTIONS",
     "Backbone",
     "at_size",
     "check_adapters",

@@ -20,6 +20,7 @@ from mlcls.backbone._guards import (
 )
 from mlcls.backbone._library import Library, refuse_options
 from mlcls.backbone._sizes import Size, SizesSeen, height_and_width
+from mlcls.backbone._text import in_text_space
 from mlcls.backbone.depth import depths, hold_frozen
 from mlcls.backbone.mending import deterministic_resampling
 from mlcls.backbone.probing import (
@@ -92,6 +93,8 @@ class Backbone(nn.Module):
         num_stages: How many maps to give: one per stage, or evenly spaced blocks if the model
             has one stage, as a ViT does. A model with fewer gives those it has.
         embedding: Give the model's pooled vector, such as its class token, in place of a map.
+        text_space: For SigLIP and CLIP, give what the model compares with text: a list of the
+            whole image, `(B, D, 1, 1)`, and its patches, `(B, D, H′, W′)`.
         **timm_kwargs: Options for `timm.create_model`, such as `in_chans` or `drop_path_rate`.
             For transformers: entries of the model's config, `revision`, `token` and the like, and
             `image_mean` and `image_std` for a checkpoint without an image processor.
@@ -137,12 +140,13 @@ class Backbone(nn.Module):
         img_size: int | tuple[int, int] | None = None,
         num_stages: int = 1,
         embedding: bool = False,
+        text_space: bool = False,
         **timm_kwargs: Any,
     ) -> None:
         super().__init__()
         check_sizes(num_stages=num_stages)
-        if embedding and num_stages > 1:
-            raise ValueError("expected either an embedding or several stages, got both")
+        if embedding + text_space + (num_stages > 1) > 1:
+            raise ValueError("expected either an embedding, text_space or several stages, got more")
         size = None if img_size is None else height_and_width(img_size)
         if size is not None:
             Preprocessing((1, *size), (0,), (1,))  # refuses a size past the limit before any work
@@ -167,11 +171,12 @@ class Backbone(nn.Module):
         )
         self.num_stages = num_stages
         self.embedding = embedding
+        self.text_space = text_space
         self._sizes_seen = SizesSeen(chosen=size is not None)
         self._trainable: int | None = None
 
         widths = [output.shape[1] for output in self._fit_to_model()]
-        self.channels: int | list[int] = widths if num_stages > 1 else widths[0]
+        self.channels: int | list[int] = widths if num_stages > 1 or text_space else widths[0]
         self.training = self.model.training
 
     def forward(self, images: Tensor) -> Tensor | list[Tensor]:
@@ -196,7 +201,7 @@ class Backbone(nn.Module):
                 "Most ViTs take any multiple of their patch size with dynamic_img_size=True."
             ) from error
         self._sizes_seen.add(images.shape[2], images.shape[3], self.training)
-        return outputs if self.num_stages > 1 else outputs[0]
+        return outputs if isinstance(self.channels, list) else outputs[0]
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -306,6 +311,8 @@ class Backbone(nn.Module):
         return self._trainable if all(p.requires_grad == trains for p, trains in wanted) else None
 
     def _outputs(self, images: Tensor) -> list[Tensor]:
+        if self.text_space:
+            return in_text_space(self.model, images)
         if self.embedding:
             return [self._library.embedding(self.model, images)]
         return self._library.maps(self.model, images, self._indices, self._final_is_map)
@@ -323,7 +330,7 @@ class Backbone(nn.Module):
         self._indices, self._final_is_map = [-1], False  # until the stages are chosen
         with probing(self.model):
             try:
-                if not self.embedding:
+                if not (self.embedding or self.text_space):
                     self._choose_stages(image)
                 with tracing(self.model) as called:
                     outputs = self._outputs(image)

@@ -35,7 +35,7 @@ PREFIX = "transformers:"
 
 _IMAGENET = IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 _HALVES = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
-_DOWNLOAD_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+DOWNLOAD_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 _WEIGHT_OPTIONS = ("attn_implementation", "dtype")
 _STATISTICS = ("image_mean", "image_std")
 # In the order of Pillow's numbers, by which an image processor names them.
@@ -76,7 +76,7 @@ def create(name: str, pretrained: bool, size: Size | None, options: dict[str, An
     name, changes = name.removeprefix(PREFIX), dict(options)
     source, weights, statistics = (
         {key: changes.pop(key) for key in keys if key in changes}
-        for keys in (_DOWNLOAD_OPTIONS, _WEIGHT_OPTIONS, _STATISTICS)
+        for keys in (DOWNLOAD_OPTIONS, _WEIGHT_OPTIONS, _STATISTICS)
     )
     weights.setdefault("dtype", torch.get_default_dtype())
     config = _package().AutoConfig.from_pretrained(name, trust_remote_code=False, **source)

@@ -23,6 +23,7 @@ def describe_backbone(backbone: Backbone) -> dict[str, Any]:
         "name": name,
         "num_stages": backbone.num_stages,
         "embedding": backbone.embedding,
+        "text_space": backbone.text_space,
         "options": options,
         "fused_attention": {"gate": attention[0].gate} if attention else None,
         "trainable": backbone._frozen_as_asked(),
@@ -38,6 +39,7 @@ def rebuild_backbone(spec: dict[str, Any], preprocessing: Preprocessing) -> Back
         img_size=(height, width),
         num_stages=spec["num_stages"],
         embedding=spec.get("embedding", False),
+        text_space=spec.get("text_space", False),
     )
     if backbone.input_size[0] != channels:
         raise ValueError(f"expected an input_size that starts with {backbone.input_size[0]}")

@@ -17,6 +17,7 @@ from mlcls.heads.ml_decoder import MLDecoderHead, MLDecoderOutput
 from mlcls.heads.query2label import Query2LabelHead, Query2LabelOutput
 from mlcls.heads.linear import LinearHead, LinearOutput
 from mlcls.heads.lse_pool import LSEPoolHead, LSEPoolOutput
+from mlcls.heads.text_match import TextMatchHead, TextMatchOutput
 
 __all__ = [
     "ADDGCNHead",
@@ -45,6 +46,8 @@ __all__ = [
     "PoolingOutput",
     "Query2LabelHead",
     "Query2LabelOutput",
+    "TextMatchHead",
+    "TextMatchOutput",
     "create_head",
     "list_heads",
     "register_head",

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_sizes
-from mlcls._precision import at_least_float32
 from mlcls.heads.registry import register_head
 from mlcls.layers.classifier import Prior, prior_bias, small_weight
 from mlcls.layers.maps import output_maps
+from mlcls.layers.pooling import log_mean_exp, unit_rms
 from mlcls.layers.positions import score_positions
 
 
@@ -85,9 +85,9 @@ class LSEPoolHead(nn.Module):
 
     def forward(self, features: Tensor, *, with_maps: bool = True) -> LSEPoolOutput:
         check_features(features, self.in_channels)
-        normalised, weights = _unit_rms(features), (self.weight, self.context_weight)
+        normalised, weights = unit_rms(features), (self.weight, self.context_weight)
         maps = _score(self.dropout(normalised), *weights)
-        logits = _log_mean_exp(maps.flatten(2), self.temperature) + self.bias
+        logits = log_mean_exp(maps.flatten(2), self.temperature) + self.bias
         maps = output_maps(self, _score, normalised, *weights, reuse=maps, with_maps=with_maps)
         return LSEPoolOutput(logits, maps)
 
@@ -97,17 +97,3 @@ def _score(features: Tensor, weight: Tensor, context_weight: Tensor | None) -> T
     if context_weight is None:
         return maps
     return maps + F.linear(features.mean(dim=(2, 3)), context_weight)[:, :, None, None]
-
-
-def _unit_rms(features: Tensor) -> Tensor:
-    """Each position at a root mean square of 1, whatever the scale of the backbone."""
-    wide = at_least_float32(features)
-    return (wide * (wide.square().mean(dim=1, keepdim=True) + 1e-6).rsqrt()).to(features.dtype)
-
-
-def _log_mean_exp(scores: Tensor, temperature: float) -> Tensor:
-    """Over the last axis. Taking off the peak keeps exp from overflowing."""
-    wide = at_least_float32(scores)
-    peak = wide.detach().amax(dim=-1)
-    mean = (temperature * (wide - peak[..., None])).exp().mean(dim=-1)
-    return (peak + mean.log() / temperature).to(scores.dtype)

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from mlcls._checks import check_choice, check_sizes
 
 Options = dict[str, Any]
-# The final map, the embedding, or a list of so many stages.
-Reads = Literal["map", "embedding"] | int
+# The final map, the embedding, what is compared with text, or a list of so many stages.
+Reads = Literal["map", "embedding", "text_space"] | int
 Axes = int | tuple[int, ...]
 ClassAxes = Mapping[str, Axes] | Callable[..., Mapping[str, Axes]]
 HeadClass = TypeVar("HeadClass", bound=type[nn.Module])
@@ -35,7 +35,7 @@ class Registration(NamedTuple):
         """The arguments of a `Backbone` that gives this head what it reads."""
         reads = self.reads(self.defaults | options) if callable(self.reads) else self.reads
         stages = reads if isinstance(reads, int) else 1
-        return {"num_stages": stages, "embedding": reads == "embedding"}
+        return {"num_stages": stages} | {key: reads == key for key in ("embedding", "text_space")}
 
     def check_options(self, options: Collection[str]) -> None:
         takes_any = any(p.kind is p.VAR_KEYWORD for p in signature(self.cls).parameters.values())
@@ -77,7 +77,8 @@ def register_head(
         name: A name that no other head has.
         reads: What the head takes from the backbone: the final `"map"`, the `"embedding"`, or a
             list of so many stages, in which case `in_channels` is a list too. It may also be a
-            function from a dict of the options to one of these.
+            function from a dict of the options to one of these. `"text_space"` is the pair of
+            maps that `Backbone` gives under that name.
         per_class: The options whose arrays hold a value for each class, and so are left behind
             in a transfer to other classes.
         class_axes: For each entry of the `state_dict` that has classes along an axis, that axis,
@@ -96,7 +97,7 @@ def register_head(
     if isinstance(reads, int):
         check_sizes(reads=reads)
     elif not callable(reads):
-        check_choice("reads", reads, ("map", "embedding"))
+        check_choice("reads", reads, ("map", "embedding", "text_space"))
 
     def register(cls: HeadClass) -> HeadClass:
         if name in _HEADS:

@@ -7,6 +7,7 @@ from mlcls.labels.encoding import from_signed, multi_hot
 from mlcls.labels.graphs import fuse_graphs, normalize_graph, reweight_graph, threshold_graph
 from mlcls.labels.split import stratified_split
 from mlcls.labels.table import read_table
+from mlcls.labels.text import text_vectors
 from mlcls.labels.vectors import word_vectors
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "read_table",
     "reweight_graph",
     "stratified_split",
+    "text_vectors",
     "threshold_graph",
     "word_vectors",
 ]

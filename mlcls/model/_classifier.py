@@ -409,7 +409,8 @@ class Classifier(nn.Module):
             num_classes: Another number of classes, for transfer. The head's layers whose shapes
                 depend on it start afresh, and all other weights are kept.
             class_names: The classes that you want, which are matched to the saved ones by name. A
-                list of the same length whose shared names stay in place renames the others.
+                list of the same length whose shared names stay in place renames the others. On
+                `text_match` a new name is always a new class, for which the text tower is fetched.
             img_size: Another image size, for which the backbone's positions are resampled.
             backbone: A module to fill with the saved backbone's weights, all of which must fit.
                 It is needed for a trunk that a config cannot describe, and stays on its device.
@@ -418,7 +419,8 @@ class Classifier(nn.Module):
             cache_dir: For a Hub id, where downloads are kept.
             token: For a Hub id, the access token.
             local_files_only: For a Hub id, use only what has been downloaded before.
-            **head_kwargs: Options to replace the saved ones, such as a new `graph`.
+            **head_kwargs: Options to replace the saved ones, such as a new `graph`. The new names
+                of `text_match` take `prompts`, and `encoder` if the text tower has moved.
 
         Examples:
             >>> from tempfile import TemporaryDirectory
@@ -431,20 +433,19 @@ class Classifier(nn.Module):
         """
         if num_classes is not None:
             check_sizes(num_classes=num_classes)
-        folder = storage.download(
-            dir_or_hub_id,
-            revision=revision,
-            cache_dir=cache_dir,
-            token=token,
-            local_files_only=local_files_only,
-        )
+        download: dict[str, Any] = {
+            "cache_dir": cache_dir,
+            "token": token,
+            "local_files_only": local_files_only,
+        }
+        folder = storage.download(dir_or_hub_id, revision=revision, **download)
         # A default device would move the model, and draw from another random generator.
         with torch.device("cpu"):
             model, decisions = _loading.load(cls, folder, backbone, head)
             if img_size is not None:
                 model.backbone = _transfer.resized(model.backbone, img_size)
             model._decisions = _transfer.adapt(
-                model, decisions, num_classes, class_names, head_kwargs
+                model, decisions, num_classes, class_names, head_kwargs, download
             )
         return model.eval()
 

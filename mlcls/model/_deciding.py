@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from mlcls._checks import check_shape, checked_class_names
 from mlcls._precision import at_least_float32
 from mlcls.inference import Decisions
-from mlcls.model._transfer import count_classes, matched_rows
+from mlcls.model._transfer import check_same_names, count_classes, matched_rows
 from mlcls.model._wrappers import LogitsOnly
 
 
@@ -19,6 +19,7 @@ def changed(decisions: Decisions, model: nn.Module, changes: dict[str, Any]) -> 
     if changes.get("class_names") is not None:
         changes["class_names"] = checked_class_names(changes["class_names"], count, to_look_up=True)
         _check_only_renames(decisions.class_names, changes["class_names"])
+        check_same_names(model.get_submodule("head"), decisions.class_names, changes["class_names"])
     if changes.get("thresholds") is not None:
         changes["thresholds"] = _as_thresholds(changes["thresholds"], count)
     Decisions(**changes).check(count)

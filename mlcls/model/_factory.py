@@ -7,10 +7,12 @@ from typing import Any
 from torch import nn
 
 from mlcls._checks import check_sizes, checked_class_names
-from mlcls.backbone import Backbone, insert_fused_attention
+from mlcls.backbone import DOWNLOAD_OPTIONS, Backbone, insert_fused_attention
 from mlcls.backbone.saving import reshaped_backbone
 from mlcls.heads.registry import create_head, registration
+from mlcls.labels.text import Prompts, check_text_tower
 from mlcls.model._classifier import Classifier
+from mlcls.model._naming import options_for_names
 
 
 def create_model(
@@ -24,6 +26,7 @@ def create_model(
     fused_attention: bool = False,
     class_names: Iterable[str] | None = None,
     single_label: bool = False,
+    prompts: Prompts = None,
     **head_kwargs: Any,
 ) -> Classifier:
     """Put a head on a backbone of timm or transformers.
@@ -40,6 +43,8 @@ def create_model(
         fused_attention: Add `FusedAttention` after every residual block.
         class_names: One name for each class. They are saved with the model.
         single_label: Each image has exactly one class, so `predict` uses a softmax.
+        prompts: For `text_match`, which reads the names with the backbone's text tower: templates,
+            or descriptions of some classes, as in `mlcls.labels.text_vectors`.
         **head_kwargs: Options of the head.
 
     Returns:
@@ -54,6 +59,14 @@ def create_model(
     """
     kind, backbone_kwargs = registration(head), backbone_kwargs or {}
     kind.check_options(head_kwargs)
+    download = {key: backbone_kwargs[key] for key in backbone_kwargs.keys() & DOWNLOAD_OPTIONS}
+    if head == "text_match":
+        _check_can_match_text(backbone, pretrained, class_names, download, head_kwargs)
+    elif prompts is not None:
+        raise TypeError(
+            f"expected prompts for text_match only, got them for {head}; a head that has "
+            "label_vectors takes mlcls.labels.text_vectors(class_names, encoder, prompts=...)"
+        )
     if class_names is not None:
         class_names = checked_class_names(class_names, num_classes, to_look_up=True)
         num_classes = len(class_names)
@@ -77,6 +90,27 @@ def create_model(
         )
     if fused_attention:
         insert_fused_attention(trunk)
+    if head == "text_match" and class_names is not None:
+        head_kwargs |= options_for_names(backbone, class_names, prompts, download)
     built_head = create_head(head, trunk.channels, num_classes, **head_kwargs)
     built_head.to(next(trunk.parameters()))
     return Classifier(trunk, built_head, class_names=class_names, single_label=single_label).train()
+
+
+def _check_can_match_text(
+    backbone: str | nn.Module,
+    pretrained: bool | None,
+    class_names: Iterable[str] | None,
+    download: dict[str, Any],
+    head_kwargs: dict[str, Any],
+) -> None:
+    """Before any weights are fetched."""
+    if class_names is None:
+        raise ValueError("expected class_names, since text_match tags from the names, got none")
+    check_text_tower(backbone, **download)
+    if isinstance(backbone, str) and not pretrained:
+        raise ValueError(
+            "expected pretrained=True, since with random weights text_match cannot read the names"
+        )
+    if given := sorted(head_kwargs.keys() & {"label_vectors", "reference", "projection", "source"}):
+        raise TypeError(f"expected the text tower to give {given}; change the wording with prompts")

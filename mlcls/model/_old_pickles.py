@@ -31,7 +31,7 @@ _MOVED = {
 
 # Attributes that came later, with the values that give the earlier behaviour.
 _ADDED: dict[type, dict[str, object]] = {
-    Backbone: {"embedding": False, "_is_timm": True, "_trainable": None},
+    Backbone: {"embedding": False, "text_space": False, "_is_timm": True, "_trainable": None},
     LogitsOnly: {"spares_maps": False},
     heads.ADDGCNHead: {"detach_weight": False},
     heads.CADMHead: {"detach_weight": False},

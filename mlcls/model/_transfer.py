@@ -14,6 +14,7 @@ from mlcls.backbone.saving import reshaped_backbone
 from mlcls.heads import select_classes
 from mlcls.heads.registry import Recipe, create_head, recipe_of, registration
 from mlcls.inference import Decisions
+from mlcls.model._naming import changes_for_names, source_of
 from mlcls.model._wrappers import LogitsOnly, uncompiled
 
 _CALLER = 4  # of from_pretrained, behind its decorator
@@ -34,9 +35,8 @@ def resized(trunk: nn.Module, img_size: int | tuple[int, int]) -> Backbone:
         trunk.input_size = trunk.input_size  # which states it
         return trunk
     with torch.random.fork_rng(devices=[]):
-        return reshaped_backbone(
-            trunk, img_size, num_stages=trunk.num_stages, embedding=trunk.embedding
-        )
+        reads = {key: getattr(trunk, key) for key in ("num_stages", "embedding", "text_space")}
+        return reshaped_backbone(trunk, img_size, **reads)
 
 
 def adapt(
@@ -45,6 +45,7 @@ def adapt(
     num_classes: int | None,
     class_names: Iterable[str] | None,
     changes: dict[str, Any],
+    download: dict[str, Any],
 ) -> Decisions:
     """Give the model's head these classes and options, and return the decisions that are left."""
     trunk, head = model.get_submodule("backbone"), model.get_submodule("head")
@@ -54,8 +55,9 @@ def adapt(
     count = count or (old and len(old)) or num_classes or len(names or ())
     unmoved: list[int | None] = list(range(count))
     rows = unmoved if num_classes in (None, count) else [None] * (num_classes or count)
+    by_name = source_of(head) is not None
     if names is not None:
-        rows = matched_rows(old or [""] * count, names)
+        rows = matched_rows(old or [""] * count, names, may_rename=not by_name)
         if num_classes == count and old and rows == unmoved and not set(old) & set(names):
             warnings.warn(
                 f"the saved model has {count} classes too, so its trained classes are only "
@@ -63,11 +65,17 @@ def adapt(
                 "without this warning, leave out num_classes",
                 stacklevel=_CALLER,
             )
+    if by_name:
+        changes = changes_for_names(head, names, rows, changes, download)
     if rows == unmoved and not changes:
         return replace(decisions, class_names=names or old)
 
     if set(rows) == {None}:
-        model.head = _for_new_classes(head, len(rows), changes)
+        model.head = (
+            select_classes(head, rows, **changes)
+            if by_name
+            else _for_new_classes(head, len(rows), changes)
+        )
         decisions = Decisions(single_label=decisions.single_label)
     else:
         classify = LogitsOnly(model)
@@ -83,17 +91,19 @@ def adapt(
     return replace(decisions, class_names=names or (old if rows == unmoved else None))
 
 
-def matched_rows(old: Sequence[str], new: Sequence[str]) -> list[int | None]:
+def matched_rows(
+    old: Sequence[str], new: Sequence[str], may_rename: bool = True
+) -> list[int | None]:
     """For each new name, the trained class that it stands for, or None for a new class.
 
-    A list of the same length whose shared names stay in place renames the others.
+    If `may_rename`, a list of the same length whose shared names stay in place renames the others.
     """
     exact = {name: row for row, name in enumerate(old)}
     # Otherwise ["Dog", "Cat"] would pass as new names for ["cat", "dog"].
     left = {_as_words(name): row for name, row in exact.items() if name not in new}
     rows = [exact[name] if name in exact else left.pop(_as_words(name), None) for name in new]
     in_place = (row is None or old[row] == old[place] for place, row in enumerate(rows))
-    if len(old) == len(new) and all(in_place):
+    if may_rename and len(old) == len(new) and all(in_place):
         return list(range(len(old)))
     if ambiguous := set(repeated(old)) & set(new):
         raise ValueError(
@@ -101,6 +111,15 @@ def matched_rows(old: Sequence[str], new: Sequence[str]) -> list[int | None]:
             "once; first give them distinct names, in their saved order"
         )
     return rows
+
+
+def check_same_names(head: nn.Module, old: Sequence[str] | None, new: Sequence[str]) -> None:
+    if old and source_of(uncompiled(head)) and None in matched_rows(old, new, may_rename=False):
+        raise ValueError(
+            "expected the names that text_match has read, since it would go on looking for those; "
+            "for new tags, save the model and call from_pretrained(folder, class_names=...). To "
+            "show the same tags under other names, first set class_names to None"
+        )
 
 
 def _as_words(name: str) -> tuple[str, ...]:

@@ -110,6 +110,13 @@ def heads():
         yield Subject(str(case), case.build, lambda: [features_for()])
 
 
+def text_tagger():
+    from tests.backbone.tiny_transformers import tiny_model
+
+    backbone = mlcls.Backbone(tiny_model("siglip"), text_space=True)
+    return mlcls.Classifier(backbone, mlcls.create_head("text_match", backbone.channels, CLASSES))
+
+
 def models():
     def images():
         return [torch.randn(2, 3, 64, 96)]
@@ -119,7 +126,9 @@ def models():
 
     create_model = partial(mlcls.create_model, "test_resnet", num_classes=CLASSES)
     for head in mlcls.list_heads():
-        yield Subject(f"{head} on a backbone", partial(create_model, head), images)
+        if head != "text_match":
+            yield Subject(f"{head} on a backbone", partial(create_model, head), images)
+    yield Subject("text_match on SigLIP", text_tagger, lambda: [torch.randn(2, 3, 32, 32)])
     yield Subject("fused attention", partial(create_model, fused_attention=True), images)
     for name in ("test_resnet", "test_convnext"):
         yield Subject(

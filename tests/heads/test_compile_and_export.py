@@ -52,11 +52,19 @@ def test_inductor_gives_the_eager_gradients(device):
     assert_close(compiled, eager, rtol=1e-4, atol=1e-5)
 
 
+def on_a_resnet(case, classes):
+    if case.name == "text_match":  # for which create_model wants a text tower
+        backbone = mlcls.Backbone("test_resnet")
+        model = mlcls.Classifier(backbone, mlcls.create_head(case.name, backbone.channels, classes))
+    else:
+        options = dict(case.options)
+        model = mlcls.create_model("test_resnet", case.name, num_classes=classes, **options)
+    return model.logits_only().eval()
+
+
 @pytest.mark.parametrize("case", [*DEFAULTS, OFFICIAL], ids=str)
 def test_export_and_onnx_match_at_other_batch_sizes(case, tmp_path):
-    options = dict(case.options)
-    model = mlcls.create_model("test_resnet", case.name, num_classes=5, **options)
-    model = model.logits_only().eval()
+    model = on_a_resnet(case, 5)
     program = torch.export.export(model, (torch.rand(2, 3, 64, 96),), dynamic_shapes=DYNAMIC_BATCH)
     torch.export.save(program, tmp_path / "model.pt2")
     exported = torch.export.load(tmp_path / "model.pt2").module()
@@ -81,7 +89,7 @@ def test_every_option_exports(case):
 @pytest.mark.parametrize("case", DEFAULTS, ids=str)
 def test_exports_with_a_dynamic_height_and_width(case):
     # 20 classes lie between the 49 positions at 224 px and the 16 at 128 px.
-    model = mlcls.create_model("test_resnet", case.name, num_classes=20).logits_only().eval()
+    model = on_a_resnet(case, 20)
     sides = {2: 32 * Dim("rows", min=2, max=32), 3: 32 * Dim("columns", min=2, max=32)}
     program = torch.export.export(model, (torch.rand(2, 3, 224, 224),), dynamic_shapes=(sides,))
     for size in [(128, 128), (64, 288)]:

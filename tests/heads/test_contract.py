@@ -84,7 +84,7 @@ def test_overfits_a_small_batch(case, device):
     head, features = case.build().to(device), features_for(6, 2, 2, device=device)
     target = (torch.rand(6, CLASSES) < 0.4).to(device)
     optimizer = torch.optim.Adam(
-        head.parameters(), 1e-1 if case.name.endswith(("pool", "linear")) else 3e-3
+        head.parameters(), 1e-1 if case.name.endswith(("pool", "linear", "match")) else 3e-3
     )
     first = documented_loss(head(features), target).item()
     for _ in range(40):

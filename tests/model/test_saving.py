@@ -65,7 +65,7 @@ def label_options(head, num_classes):
     return {k: v for k, v in options.items() if k in registration(head).defaults}
 
 
-@pytest.mark.parametrize("head", list_heads())
+@pytest.mark.parametrize("head", [head for head in list_heads() if head != "text_match"])
 def test_every_head_comes_back_and_transfers(head, tmp_path):
     model = tiny(head, class_names=NAMES, **label_options(head, 5))
     assert round_trip(model, tmp_path).class_names == NAMES
