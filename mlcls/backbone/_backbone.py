@@ -1,6 +1,6 @@
 """A model of timm or transformers as a source of NCHW feature maps."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from itertools import groupby
@@ -129,7 +129,7 @@ class Backbone(nn.Module):
     std: tuple[float, ...]
     resizing: Mapping[str, Any]
     _left_random = False  # by an omitted `pretrained`
-    _adapters_checked = 0
+    _adapters_checked: Sequence[str] = ()
 
     @torch.inference_mode(False)  # the trial run needs autograd
     def __init__(
@@ -154,9 +154,7 @@ class Backbone(nn.Module):
         if isinstance(model_or_name, str):
             self._is_timm = not model_or_name.startswith(_transformers.PREFIX)
             self.model = self._library.create(model_or_name, bool(pretrained), size, timm_kwargs)
-            if pretrained is None and not timm_kwargs.get("checkpoint_path"):
-                self._left_random = True
-                mark_as_random(self.model)
+            self._left_random = pretrained is None and not timm_kwargs.get("checkpoint_path")
         else:
             refuse_options(["pretrained=True"] if pretrained else [])
             self._is_timm = not _transformers.owns(model_or_name)
@@ -178,6 +176,8 @@ class Backbone(nn.Module):
         widths = [output.shape[1] for output in self._fit_to_model()]
         self.channels: int | list[int] = widths if num_stages > 1 or text_space else widths[0]
         self.training = self.model.training
+        if self._left_random:
+            mark_as_random(self.model)
 
     def forward(self, images: Tensor) -> Tensor | list[Tensor]:
         hint = "pass a channels-first batch; in_chans sets the number of channels"
@@ -272,11 +272,10 @@ class Backbone(nn.Module):
                 "this backbone is frozen with random weights, since pretrained was left out. Pass "
                 "pretrained=True, load weights, or pass pretrained=False if random ones are meant"
             )
-        if torch.is_grad_enabled():
-            count = len(trainable_adapters(self))
-            if count != self._adapters_checked:
-                check_adapters(self, lambda: self._outputs(sample_image(self, self._trial_size())))
-                self._adapters_checked = count
+        names = tuple(trainable_adapters(self)) if torch.is_grad_enabled() else ()
+        if names and names != self._adapters_checked:
+            check_adapters(self, lambda: self._outputs(sample_image(self, self._trial_size())))
+            self._adapters_checked = names
 
     def _fails_for_its_size(self, images: Tensor, other: tuple[int, ...], error: Exception) -> bool:
         """Whether one of these images fails by itself, while one of the other size passes."""

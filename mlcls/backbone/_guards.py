@@ -14,7 +14,7 @@ _SAMPLE = 64
 def mark_as_random(model: nn.Module) -> None:
     """Note the first layer's weights, by which `is_frozen_at_random` tells that they are new."""
     layer = _first_layer(model)
-    if not layer.weight.is_meta:
+    if layer.weight.requires_grad and not layer.weight.is_meta:  # some are fixed by design
         vars(layer)["_random_start"] = layer.weight.flatten()[:_SAMPLE].tolist()
         layer.register_load_state_dict_pre_hook(_unmark)
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from PIL.Image import Resampling
 from timm.data import (
     IMAGENET_DEFAULT_MEAN,
     IMAGENET_DEFAULT_STD,
@@ -38,8 +39,6 @@ _HALVES = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
 DOWNLOAD_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 _WEIGHT_OPTIONS = ("attn_implementation", "dtype")
 _STATISTICS = ("image_mean", "image_std")
-# In the order of Pillow's numbers, by which an image processor names them.
-_INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 _POSITIONS = ("cls_token", "register_tokens", "position_embeddings", "position_embedding.weight")
 
 
@@ -48,7 +47,7 @@ class _Family(NamedTuple):
     statistics: tuple[tuple[float, ...], tuple[float, ...]]
     # Whether it must be asked to resample its positions for another image size.
     asks_to_resample: bool = False
-    interpolation: str = "bicubic"
+    resample: Resampling = Resampling.BICUBIC
 
 
 # By `config.model_type`. A saved config chooses among these, and can name no other class.
@@ -57,10 +56,10 @@ _FAMILIES = {
     "convnext": _Family("ConvNextModel", _IMAGENET),
     "dinov2": _Family("Dinov2Model", _IMAGENET),
     "dinov2_with_registers": _Family("Dinov2WithRegistersModel", _IMAGENET),
-    "dinov3_vit": _Family("DINOv3ViTModel", _IMAGENET, interpolation="bilinear"),
+    "dinov3_vit": _Family("DINOv3ViTModel", _IMAGENET, resample=Resampling.BILINEAR),
     "resnet": _Family("ResNetModel", _IMAGENET),
     "siglip_vision_model": _Family("SiglipVisionModel", _HALVES, True),
-    "vit": _Family("ViTModel", _HALVES, True, "bilinear"),
+    "vit": _Family("ViTModel", _HALVES, True, Resampling.BILINEAR),
 }
 
 # While a thread runs `maps`, `_kept.states` collects the output of every block.
@@ -280,7 +279,7 @@ def _published_preprocessing(
 ) -> dict[str, Any]:
     """What the caller says, or the checkpoint's image processor, or else its family's custom."""
     family, stated = _FAMILIES[config.model_type], {}
-    mean, std = family.statistics
+    usual = dict(zip(_STATISTICS, family.statistics, strict=True))
     try:
         if name:
             stated = _package().ImageProcessingMixin.get_image_processor_dict(name, **source)[0]
@@ -290,8 +289,7 @@ def _published_preprocessing(
             raise ValueError(
                 f"found no image processor for {name}, so the normalisation that its weights need "
                 "is unknown. Save the processor beside the weights, or state the values; those "
-                f"usual in this family are backbone_kwargs={{'image_mean': {mean}, 'image_std': "
-                f"{std}}}"
+                f"usual in this family are backbone_kwargs={usual}"
             ) from error
         if not statistics:
             message = f"found no image processor for {name}; its random weights get the usual one"
@@ -301,15 +299,17 @@ def _published_preprocessing(
     # The processor's statistics are for pixels from 0 to `top`, and ours for those from 0 to 1.
     top = 255 * (stated.get("rescale_factor", 1 / 255) if stated.get("do_rescale", True) else 1)
     mean, std = (
-        np.ravel(statistics.get(key, np.divide(stated.get(key, usual), round(top, 6)))).tolist()
-        for key, usual in zip(_STATISTICS, family.statistics, strict=True)
+        np.ravel(
+            statistics.get(key, np.divide(stated.get(key, usual[key]), round(top, 6)))
+        ).tolist()
+        for key in _STATISTICS
     )
     size = stated.get("crop_size") or stated.get("size") or getattr(config, "image_size", 224)
     if isinstance(size, dict):
         size = size.get("shortest_edge") or (size["height"], size["width"])
     sides = (size, size) if isinstance(size, int) else tuple(size)
-    resample = stated.get("resample", _INTERPOLATIONS.index(family.interpolation))
-    own = {"mean": mean, "std": std, "interpolation": _INTERPOLATIONS[resample]}
+    resample = Resampling(stated.get("resample", family.resample))
+    own = {"mean": mean, "std": std, "interpolation": resample.name.lower()}
     return own | {"input_size": (config.num_channels, *sides)}
 
 

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import nn
 
 from mlcls.backbone import check_adapters, inner_backbone, inserted_attention
-from mlcls.backbone.depth import adapter_parameters, depths
+from mlcls.backbone.depth import adapter_parameters, depths, is_adapted
 from mlcls.backbone.trunks import trial_image
 from mlcls.model._wrappers import uncompiled
 
@@ -26,8 +27,9 @@ def param_groups(
             f"expected no negative rate or decay, got {lr=}, {backbone_lr=} and {weight_decay=}"
         )
     trunk = model.get_submodule("backbone")
-    if (image := trial_image(trunk)) is not None:
-        check_adapters(model, lambda: model(image))
+    if any(map(is_adapted, model.modules())) and (image := trial_image(trunk)) is not None:
+        with torch.compiler.set_stance("force_eager"):
+            check_adapters(model, lambda: model(image))
     if layer_decay is None:
         parts = dict.fromkeys(_pretrained(trunk), ("backbone", backbone_lr))
     elif 0 < layer_decay <= 1:

@@ -173,7 +173,7 @@ def test_what_trains_keeps_its_dropout():
     model = new_model(**options)
     blocks = model.backbone.freeze(trainable=1).train().model.blocks
     assert all(module.training for module in blocks[-1].modules())
-    assert not any(module.training for module in blocks[:-1].modules() if module in blocks)
+    assert not any(module.training for block in blocks[:-1] for module in block.modules())
     model.backbone.freeze()
     modules = with_lora(model, lora_dropout=0.1).train().named_modules()
     modes = [m.training for n, m in modules if "lora_dropout" in n and isinstance(m, nn.Dropout)]

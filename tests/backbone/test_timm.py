@@ -4,6 +4,7 @@ import pytest
 import timm
 import torch
 from einops import rearrange
+from PIL import Image
 from torch import nn
 from torch.testing import assert_close
 
@@ -279,6 +280,7 @@ def test_builds_and_runs_on_the_meta_device():
     assert features.shape == (2, 64, 4, 6)
 
 
+@pytest.mark.slow
 def test_compiles_and_exports_with_a_dynamic_batch():
     backbone = Backbone("deit_tiny_distilled_patch16_224", num_stages=2, **TINY_VIT).eval()
     example, images = torch.randn(2, 3, *SIZE), torch.randn(5, 3, *SIZE)
@@ -323,3 +325,13 @@ def test_refuses_what_it_cannot_wrap():
 def test_stride_is_the_side_of_a_cell(name):
     options, _, (_, _, columns) = FAMILIES[name]
     assert Backbone(name, **options | {"img_size": SIZE}).stride == SIZE[1] / columns
+
+
+@pytest.mark.parametrize("name", ["eva02_tiny_patch14_224", "swin_tiny_patch4_window7_224"])
+def test_locate_with_default_options_looks_at_two_scales(name):
+    pytest.importorskip("scipy")
+    trunk, sizes = timm.create_model(name, **FAMILIES[name][0]), set()
+    model = create_model(trunk, num_classes=2, prior=0.9)
+    model.backbone.register_forward_pre_hook(lambda _, inputs: sizes.add(inputs[0].shape[2]))
+    assert model.locate([Image.effect_noise((50, 40), 60)], progress=False)[0]["names"]
+    assert sizes == {64, 96}

@@ -41,6 +41,18 @@ def test_resampled_positions_have_a_deterministic_backward(name, size, device, d
     assert_close(found, expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
+def test_deterministic_resampling_compiles_in_one_graph(deterministic):
+    backbone, images = mlcls.Backbone("test_vit", depth=1), torch.randn(2, 3, 32, 48)
+    expected = backbone(images)
+    deterministic()
+    features = torch.compile(backbone, backend="eager", fullgraph=True)(images)
+    with CudaRules() as rules:
+        features.sum().backward()
+    assert NONDETERMINISTIC not in rules.broken
+    assert_close(features, expected)
+
+
 def test_only_one_file_asserts_on_a_device_or_copies_without_waiting():
     sources = Path(mlcls.__file__).parent.rglob("*.py")
     spelling = re.compile(r"_assert_async\(|non_blocking\s*=")
