@@ -55,10 +55,18 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def empty_caches(model: nn.Module) -> None:
     """Models such as LeViT keep results of eval mode, which only a call of `train` clears."""
+    with modes_restored(model):
+        model.train()
+
+
+@contextmanager
+def modes_restored(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
-    model.train()
-    for module, training in modes.items():
-        module.training = training
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 @contextmanager

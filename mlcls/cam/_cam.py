@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from mlcls._checks import check_shape
 from mlcls.backbone.layout import is_shuffled, to_nchw
 from mlcls.backbone.mending import deterministic_resampling
-from mlcls.backbone.probing import probing, sample_image
+from mlcls.backbone.probing import empty_caches, probing, sample_image
 from mlcls.cam._head_probe import forward_ends_in_head, maps_are_exact, modules_of_head
 from mlcls.cam._linear_head import CLASSIFIERS, class_maps, head_layers, modules_named
 from mlcls.cam.classes import class_indices
@@ -73,6 +73,7 @@ class CAM(nn.Module):
         self.training = model.training
         with probing(model), torch.no_grad():
             self._fit_to_model()
+        empty_caches(model)
 
     def forward(self, images: Tensor, classes: Sequence[int] | Tensor | None = None) -> CAMOutput:
         """Classify the images and map the evidence.

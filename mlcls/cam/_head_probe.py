@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from mlcls.backbone.layout import TimmModel, to_nchw
-from mlcls.backbone.probing import probing
+from mlcls.backbone.probing import modes_restored, probing
 from mlcls.cam._linear_head import CLASSIFIERS, class_maps, head_layers
 
 _TRIAL_BATCH = 4
@@ -61,7 +61,7 @@ def maps_are_exact(
         bias = sum(layer.bias for layer in classifiers if layer.bias is not None) / len(classifiers)
         return _agree(logits, maps.mean((2, 3)) + bias, tolerance=1e-5)
 
-    with probing(model):
+    with probing(model), modes_restored(model):
         model.train(training)
         for module in model.modules():
             if isinstance(module, nn.Dropout):
