@@ -2,64 +2,148 @@
 
     python examples/table.py tags.csv photos --separator "|" --out model
 
+A column `split` that says train, val or test is honoured. Without one, the script makes the split.
 The backbone is frozen, so each photo passes through it once, and the head trains on the features.
-They are kept in memory: 100 kB for each photo with the default backbone and size.
+They are kept in the folder `features` under --out, which saves a second run that work.
 """
 
 import argparse
+import copy
 import csv
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
+import huggingface_hub as hub
+import timm
 import torch
-from torch import Tensor
-from torch.utils.data import DataLoader
+from torch import Tensor, nn
 from tqdm import tqdm
 
 import mlcls
+from mlcls.inference import Features
 
-FRACTIONS = {"train": 0.7, "val": 0.15, "test": 0.15}
+BACKBONE = "transformers:google/siglip2-base-patch16-224"
+PARTS = ("train", "val", "test")
 BATCH_SIZE = 32
+# A small table needs many more passes than a large one.
+EPOCHS, MIN_STEPS = 8, 300
+LEARNING_RATES = {"text_match": 1e-2, "avg_pool": 1e-2, "linear": 1e-3, "interventional": 3e-4}
+VALIDATIONS = 10
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("table", type=Path, help="a CSV file with a row for each photo")
+    parser.add_argument("table", type=Path, help="a CSV, Excel or Parquet file of photos and tags")
     parser.add_argument("photos", type=Path, help="the folder of the photos")
     parser.add_argument("--out", type=Path, default=Path("model"), help="the folder to save to")
     parser.add_argument("--id", help="the column of file names, by default the first")
     parser.add_argument("--suffix", default="", help="such as .jpg, if the table leaves it out")
     parser.add_argument("--tags", default="tags", help="the column of tags")
     parser.add_argument("--separator", help="what stands between the tags of a photo")
-    parser.add_argument("--backbone", default="resnet18")
+    parser.add_argument("--encoding", default="utf-8", help="such as cp1252 for Excel's CSV")
+    parser.add_argument("--class-names", nargs="+", help="all the tags, exactly as they are meant")
+    parser.add_argument("--groups", help="a column, such as the patient, never to be divided")
+    parser.add_argument("--backbone", default=BACKBONE)
+    parser.add_argument("--head", choices=mlcls.list_heads(), help="text_match, or else lse_pool")
     parser.add_argument("--pretrained", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--size", type=int, default=224)
-    parser.add_argument("--epochs", type=int, default=8)
-    parser.add_argument("--lr", type=float, default=1e-2, help="at its peak; 1e-2 suits ResNet-18")
-    parser.add_argument("--workers", type=int, default=4, help="processes that read photos")
+    parser.add_argument("--size", type=int, help="224 or, for text_match, the backbone's own")
+    parser.add_argument(
+        "--epochs", type=int, help=f"{EPOCHS}, or as many as {MIN_STEPS} steps take"
+    )
+    parser.add_argument("--lr", type=float, help="at its peak; the default suits the head")
+    parser.add_argument("--workers", type=int, help="not needed, since all cores read photos")
     return parser.parse_args(arguments)
 
 
-class Photos(torch.utils.data.Dataset):
-    """Photos prepared exactly as `predict` will prepare them."""
+def split_rows(
+    args: argparse.Namespace, ids: list[str], paths: list[Path], parts: list[Tensor]
+) -> list[list[str]]:
+    """The rows of split.csv. No photo may be in two parts, and an earlier split must stand."""
+    part_of_file: dict[Path, str] = {}
+    rows = [["id", "split"]]
+    for name, part in zip(PARTS, parts, strict=True):
+        for row in part.tolist():
+            rows.append([mlcls.labels.escape_cell(ids[row]), name])
+            if (other := part_of_file.setdefault(paths[row], name)) != name:
+                raise SystemExit(f"{paths[row]} is in {other} and in {name}; list it only once")
+    if (earlier := args.out / "split.csv").exists():
+        with earlier.open(newline="", encoding="utf-8-sig") as file:
+            if sorted(csv.reader(file)) != sorted(rows):
+                raise SystemExit(
+                    f"{earlier} holds another split, whose test photos this run might train on; "
+                    "choose another --out, or delete that file"
+                )
+    return rows
 
-    def __init__(self, paths: list[Path], model: mlcls.Classifier) -> None:
-        self.paths, self.transform = paths, model.transform()
 
-    def __len__(self) -> int:
-        return len(self.paths)
+def announce_download(backbone: str) -> None:
+    """Say how large the weights are, unless they are on this machine."""
+    with suppress(Exception):  # If something is amiss, create_model will say what.
+        repo = backbone.removeprefix("transformers:").removeprefix("hf-hub:")
+        repo = repo if repo != backbone else timm.get_pretrained_cfg(backbone).hf_hub_id
+        if not (Path(repo).is_dir() or hub.try_to_load_from_cache(repo, "model.safetensors")):
+            size = hub.get_hf_file_metadata(hub.hf_hub_url(repo, "model.safetensors")).size
+            print(f"Downloading {repo} once: {size / 1e6:,.0f} MB.", flush=True)
 
-    def __getitem__(self, index: int) -> Tensor:
-        return self.transform(self.paths[index])
+
+def has_text_tower(backbone: str) -> bool:
+    if not backbone.startswith("transformers:"):
+        return False
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(backbone.removeprefix("transformers:"))
+    return config.model_type in ("siglip", "clip")
 
 
 @torch.no_grad()
-def features_of(model: mlcls.Classifier, paths: list[Path], workers: int) -> Tensor:
-    device = next(model.parameters()).device
-    photos = DataLoader(Photos(paths, model), BATCH_SIZE, num_workers=workers)
-    return torch.cat([model.backbone(images.to(device)).cpu() for images in tqdm(photos)])
+def logits_of(head: nn.Module, features: Features, rows: Tensor) -> Tensor:
+    head.eval()
+    return torch.cat([head(features[batch]).logits.cpu() for batch in rows.split(BATCH_SIZE)])
+
+
+def batches_of(rows: Tensor, epochs: int) -> Iterator[Tensor]:
+    for _ in range(epochs):
+        yield from rows[torch.randperm(len(rows))].tensor_split(math.ceil(len(rows) / BATCH_SIZE))
+
+
+def fit(
+    model: mlcls.Classifier,
+    features: Features,
+    targets: Tensor,
+    train: Tensor,
+    val: Tensor,
+    args: argparse.Namespace,
+) -> None:
+    """Train the head, and leave it in the state that did best on the validation photos."""
+    per_epoch = math.ceil(len(train) / BATCH_SIZE)
+    epochs = args.epochs or max(EPOCHS, math.ceil(MIN_STEPS / per_epoch))
+    lr, steps = args.lr or LEARNING_RATES.get(args.head, 3e-3), epochs * per_epoch
+    criterion = mlcls.losses.BCELoss()
+    optimizer = torch.optim.AdamW(model.param_groups(lr))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, total_steps=steps)
+
+    def validated() -> tuple[tuple[float, float], dict[str, Tensor]]:
+        logits = logits_of(model.head, features, val)
+        mAP = mlcls.metrics.multilabel_metrics(logits, targets[val], from_logits=True)["mAP"]
+        # A few photos are soon ranked without a fault, and then the loss tells states apart.
+        return (mAP, -criterion(logits, targets[val]).item()), copy.deepcopy(
+            model.head.state_dict()
+        )
+
+    best = validated()
+    for step, batch in enumerate(tqdm(batches_of(train, epochs), total=steps, unit=" steps"), 1):
+        logits = model.head.train()(features[batch]).logits
+        optimizer.zero_grad()
+        criterion(logits, targets[batch].to(logits.device)).backward()
+        optimizer.step()
+        schedule.step()
+        if step * VALIDATIONS // steps > (step - 1) * VALIDATIONS // steps:
+            best = max(best, validated(), key=lambda state: state[0])
+    model.head.load_state_dict(best[1])
 
 
 def main(arguments: list[str] | None = None) -> mlcls.metrics.Report:
@@ -67,61 +151,63 @@ def main(arguments: list[str] | None = None) -> mlcls.metrics.Report:
     torch.manual_seed(0)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
-    table = mlcls.labels.read_table(
-        args.table, id=args.id, tags=args.tags, separator=args.separator
+    ids, names, targets = table = mlcls.labels.read_table(
+        args.table,
+        id=args.id,
+        tags=args.tags,
+        separator=args.separator,
+        class_names=args.class_names,
+        encoding=args.encoding,
     )
-    paths = [args.photos / f"{id}{args.suffix}" for id in table.ids]
+    paths = [(args.photos / f"{id}{args.suffix}").resolve() for id in ids]
     if missing := [path for path in paths if not path.is_file()]:
         raise SystemExit(
             f"{len(missing)} photos are missing, such as {missing[0]}; check --id and --suffix"
         )
-    # If photos share a patient, a place or a video, pass groups= too.
-    train, val, test = parts = mlcls.labels.stratified_split(table.targets, [*FRACTIONS.values()])
-    args.out.mkdir(parents=True, exist_ok=True)
-    with open(args.out / "split.csv", "w", newline="", encoding="utf-8") as file:
-        rows = [
-            (table.ids[i], name) for name, part in zip(FRACTIONS, parts, strict=True) for i in part
-        ]
-        csv.writer(file).writerows([("id", "split"), *rows])
+    # Two ids can name one file, as through a link, and then they stay together.
+    train, val, test = parts = table.split(groups=args.groups or map(str, paths))
+    split = split_rows(args, ids, paths, parts)
+    print(f"{len(names)} tags; {len(train)} train, {len(val)} val and {len(test)} test photos")
 
+    if args.pretrained:
+        announce_download(args.backbone)
+    if args.head is None:
+        args.head = (
+            "text_match" if args.pretrained and has_text_tower(args.backbone) else "lse_pool"
+        )
+    reads_names = args.head == "text_match"
     model = mlcls.create_model(
         args.backbone,
-        num_classes=len(table.class_names),
-        class_names=table.class_names,
+        args.head,
+        class_names=names,
         pretrained=args.pretrained,
-        img_size=args.size,
+        img_size=args.size or (None if reads_names else 224),
     ).to(device)
     model.backbone.freeze()
-    features = features_of(model, paths, args.workers)
+    features = model.encode(paths, cache=args.out / "features")
 
-    criterion = mlcls.losses.BCELoss()
-    optimizer = torch.optim.AdamW(model.param_groups(args.lr))
-    steps = args.epochs * math.ceil(len(train) / BATCH_SIZE)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.lr, total_steps=steps)
-    for _ in tqdm(range(args.epochs), unit="epoch"):
-        for batch in train[torch.randperm(len(train))].split(BATCH_SIZE):
-            logits = model.head(features[batch].to(device)).logits
-            optimizer.zero_grad()
-            criterion(logits, table.targets[batch].to(device)).backward()
-            optimizer.step()
-            schedule.step()
-
-    model.eval()
-    with torch.no_grad():
-        batches = features.split(BATCH_SIZE)
-        logits = torch.cat([model.head(batch.to(device)).logits.cpu() for batch in batches])
-    # A class needs many positives for a threshold of its own, or that is fitted to noise.
-    per_class = bool(table.targets[val].sum(0).min() >= 20)
-    model.thresholds = mlcls.metrics.tune_thresholds(
-        logits[val], table.targets[val], per_class=per_class
-    )
-    report = mlcls.metrics.multilabel_metrics(
-        logits[test], table.targets[test], threshold=model.thresholds
+    reports = {}
+    if reads_names:
+        untrained = logits_of(model.head, features, test)
+        reports["No labels"] = mlcls.metrics.multilabel_metrics(
+            untrained, targets[test], from_logits=True
+        )
+    fit(model, features, targets, train, val, args)
+    model.eval().tune_decisions(logits_of(model.head, features, val), targets[val])
+    report = reports["Trained"] = mlcls.metrics.multilabel_metrics(
+        logits_of(model.head, features, test),
+        targets[test],
+        threshold=model.thresholds,
+        from_logits=True,
     )
     model.save_pretrained(args.out)
-    print(report.per_class_table(table.class_names, sort_by="AP"), report, sep="\n\n")
+    with open(args.out / "split.csv", "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(split)
 
-    shown = [paths[i] for i in test[:3]]
+    print(report.per_class_table(names, sort_by="AP"), report, sep="\n\n", end="\n\n")
+    for title, each in reports.items():
+        print(f"{title:9}  {100 * each['mAP']:5.1f} mAP  {100 * each['OF1']:5.1f} OF1")
+    shown = [paths[row] for row in test[:3]]
     saved = mlcls.Classifier.from_pretrained(args.out)
     for path, labels in zip(shown, saved.predict(shown, progress=False), strict=True):
         print(f"{path.name}:", ", ".join(f"{name} {chance:.0%}" for name, chance in labels))

@@ -3,17 +3,19 @@
 import csv
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 import torch
 from PIL import Image
 from sklearn.metrics import precision_recall_fscore_support
 
 import mlcls
-from examples.recipes.learning_rates import multi_label_learning_rate
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "table.py"))
 NAMES = ["blue", "green", "red"]
+TINY = ["--backbone", "test_resnet", "--no-pretrained", "--size", "32", "--workers", "0"]
 
 
 @pytest.fixture
@@ -29,22 +31,33 @@ def folder(tmp_path):
     return tmp_path
 
 
-def run(folder, *options):
-    tiny = ["--backbone", "test_resnet", "--no-pretrained", "--size", "32", "--workers", "0"]
-    tiny += ["--epochs", "30", "--lr", "0.3"]
+def run(folder, *options, model=(*TINY, "--epochs", "2")):
     table = [str(folder / "tags.csv"), str(folder), "--tags", "labels", "--separator", " "]
-    return EXAMPLE["main"]([*table, *tiny, "--out", str(folder / "model"), *options])
+    out = ["--suffix", ".png", "--out", str(folder / "model")]
+    return EXAMPLE["main"]([*table, *model, *out, *options])
+
+
+def add_column(folder, name, values):
+    lines = (folder / "tags.csv").read_text().splitlines()
+    rows = [f"{line};{value}" for line, value in zip(lines, [name, *values], strict=True)]
+    (folder / "tags.csv").write_text("\n".join(rows))
+
+
+def split_of(folder):
+    with open(folder / "model" / "split.csv", newline="") as file:
+        return {row["id"]: row["split"] for row in csv.DictReader(file)}
 
 
 def test_the_saved_model_makes_the_decisions_that_the_report_judged(folder):
-    report = run(folder, "--suffix", ".png")
+    report = run(folder, "--epochs", "30", "--lr", "0.3")
     assert report["mAP"] > 0.75
 
-    with open(folder / "model" / "split.csv", newline="") as file:
-        ids = [row["id"] for row in csv.DictReader(file) if row["split"] == "test"]
+    ids = [id for id, part in split_of(folder).items() if part == "test"]
     table = mlcls.labels.read_table(folder / "tags.csv", tags="labels", separator=" ")
     model = mlcls.Classifier.from_pretrained(folder / "model")
+    assert type(model.head) is type(mlcls.create_head("lse_pool", 1, 1))
     assert model.thresholds.ne(0).all()
+    assert model.calibration is not None
     predicted = model.predict([folder / f"{id}.png" for id in ids], progress=False)
     decisions = [[name in dict(labels) for name in NAMES] for labels in predicted]
     truth = table.targets[[int(id) for id in ids]]
@@ -54,12 +67,59 @@ def test_the_saved_model_makes_the_decisions_that_the_report_judged(folder):
     assert report.per_class["recall"].tolist() == pytest.approx(recall)
 
 
-def test_the_default_learning_rate_is_the_measured_one():
-    args = EXAMPLE["parse"](["tags.csv", "photos"])
-    assert args.lr == multi_label_learning_rate("avg_pool", args.backbone)
+def test_the_table_s_own_split_is_honoured(folder):
+    parts = ["test", "train", "val", "train"] * 20
+    add_column(folder, "split", parts)
+    assert run(folder, "--head", "avg_pool").num_images == 20
+    assert split_of(folder) == {f"{row:03}": part for row, part in enumerate(parts)}
+
+
+def test_groups_stay_whole_and_a_second_run_keeps_the_split(folder):
+    add_column(folder, "patient", [row // 4 for row in range(80)])
+    run(folder, "--groups", "patient")
+    first = split_of(folder)
+    assert len({(int(id) // 4, part) for id, part in first.items()}) == 20
+    run(folder, "--groups", "patient")
+    with pytest.raises(SystemExit, match="holds another split"):
+        run(folder)
+    assert split_of(folder) == first
+
+
+def test_one_photo_under_several_names_is_in_one_part(folder):
+    for row in range(20):
+        (folder / f"={row}.png").symlink_to(folder / f"{row:03}.png")
+    with open(folder / "tags.csv", "a") as file:
+        file.writelines(f"\n./{row:03};red\n={row};red" for row in range(20))
+    run(folder)
+    split = split_of(folder)
+    assert len(split) == 100
+    assert all(split[f"'={row}"] == split[f"{row:03}"] for row in range(20))
+    assert "=0" in mlcls.labels.read_table(folder / "model" / "split.csv", tags="split").ids
+
+
+def test_the_best_state_on_validation_is_kept():
+    """The validation labels are the opposite of the training labels, so training only harms."""
+    model = mlcls.Classifier(torch.nn.Identity(), mlcls.create_head("avg_pool", 4, 4))
+    features = torch.randn(64, 4, 1, 1).repeat(2, 1, 1, 1)
+    with torch.no_grad():
+        before = model.head(features).logits
+    targets = (before > before.mean(0)).float()
+    targets[:64] = 1 - targets[:64]
+    args = SimpleNamespace(epochs=30, lr=0.3, head="avg_pool")
+    EXAMPLE["fit"](model, features, targets, torch.arange(64), torch.arange(64, 128), args)
+    assert torch.equal(model.head(features).logits, before)
+
+
+@pytest.mark.parametrize("backbone", [EXAMPLE["BACKBONE"], "resnet18"])
+def test_the_size_of_a_download_is_announced(backbone, monkeypatch, capsys):
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    metadata = SimpleNamespace(size=1_500_000_000)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda _: metadata)
+    EXAMPLE["announce_download"](backbone)
+    assert "1,500 MB" in capsys.readouterr().out
 
 
 def test_missing_photos_stop_it_before_any_work(folder):
     with pytest.raises(SystemExit, match=r"80 photos are missing.*--suffix"):
-        run(folder)
+        run(folder, "--suffix", "")
     assert not (folder / "model").exists()

@@ -22,8 +22,7 @@ def nearest_name(name: str, names: Iterable[str]) -> str:
 
 def phrases_for(names: list[str], aliases: Mapping[str, str] | None) -> list[str]:
     """What to look up for each name: its alias or else itself, with single spaces."""
-    if aliases is None:
-        aliases = {}
+    aliases = {} if aliases is None else aliases
     if not isinstance(aliases, Mapping):
         raise TypeError(f"expected aliases to map names to phrases, got {type(aliases).__name__}")
     for name, alias in aliases.items():

@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice, product
+from itertools import islice, product
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -125,7 +125,8 @@ def _from_text(path: Path, named: list[str], coded: list[str], encoding: str) ->
     # can be one only where a shifted cell would be refused, so not between tags.
     readings = []
     for row, mark in product(range(min(len(top), MAX_HEADER_ROW)), ",\t;|" + " " * bool(coded)):
-        record = _record(top[row].strip() if mark == " " else top[row], top[row + 1 :], mark)
+        rest = [top[row].strip() if mark == " " else top[row], *top[row + 1 :]]
+        record = next(csv.reader(rest, delimiter=mark, skipinitialspace=True))
         readings.append((_names(record), mark, row + 1 + "".join(record).count("\n")))
     header, delimiter, above = max(
         readings, key=lambda r: (*_fit(r[0], named), r[1] != " "), default=([], ",", 0)
@@ -170,17 +171,16 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
         yield line.lstrip("\ufeff")
 
 
-def _record(line: str, later: Iterable[str], delimiter: str) -> list[str]:
-    """The cells of the row that starts on this line."""
-    return next(csv.reader(chain([line], later), delimiter=delimiter, skipinitialspace=True))
-
-
 def _checked_rows(
     path: Path, lines: Iterator[str], delimiter: str, width: int, first: int
 ) -> Iterator[bool]:
     """Whether each row holds cells. Pandas would pad a short row, and follow a stray quote."""
+    held: list[str] = []  # Only a line with a quote needs the reader, which may take more lines.
+    fed = iter(lambda: held.pop() if held else next(lines, ""), "")
+    reader = csv.reader(fed, delimiter=delimiter, skipinitialspace=True)
     for row, line in enumerate(lines, first):
-        cells = _record(line, lines, delimiter) if '"' in line else []
+        held[:] = [line]
+        cells = next(reader) if '"' in line else []
         if (len(cells) or line.count(delimiter) + 1) == width and "\n" not in "".join(cells):
             yield True
             continue

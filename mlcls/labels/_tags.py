@@ -41,17 +41,18 @@ def read_tags(
     for code, cell in enumerate(cells):
         try:
             tags, are_quoted = tags_in(cell, separator, given)
-            lists.append([k for k in map(class_of, tags) if k is not None] or [special[""]])
+            classes = [k for k in map(class_of, tags) if k is not None]
         except ValueError as error:
             raise sheet.error((codes == code).argmax(), column, str(error)) from None
+        lists.append(tuple(classes) or (special[""],))
         unquoted.update(() if are_quoted else tags)
     lengths = {len(classes) for classes in lists if classes[0] >= 0}
     if not names and (problem := _misreading([*numbers], unquoted, lengths, separator)):
         raise ValueError(f"{sheet.name}: {problem}, {_WAY_OUT}")
     found = Series(lists).iloc[codes].reset_index(drop=True).explode()
-    classes, names = found.to_numpy(np.int32), names or sorted(numbers, key=_numbers_first)
+    ks, names = found.to_numpy(np.int32), names or sorted(numbers, key=_numbers_first)
     ranks = np.argsort([numbers[name_of(name)] for name in names])
-    return names, found.index.to_numpy(), np.where(classes < 0, classes, ranks[classes.clip(0)])
+    return names, found.index.to_numpy(), np.where(ks < 0, ks, ranks[ks.clip(0)])
 
 
 def _check_new(tag: str, class_names: list[str]) -> None:

@@ -13,6 +13,10 @@ _HEADER = re.compile(r"([0-9]{1,18})[ \t]+([1-9][0-9]{0,5})")
 _SEPARATOR = re.compile(r"[ \t]+")
 _NUMBER_CHARACTERS = b"0123456789+-.eE"
 _LARGEST = float(np.finfo(np.float32).max)
+_NO_VECTOR = (
+    "expected a token and its numbers, or a header of two integers, separated by spaces; got %s. "
+    "Delete the line if it is a title, and write decimals with a point"
+)
 
 
 def read_vectors(
@@ -37,7 +41,7 @@ def read_vectors(
             first, header = number, _HEADER.fullmatch(line)
             promised, width = map(int, header.groups()) if header else (0, _width_of(line))
             if not width:
-                raise line_error(path, number, encoding_problem(line) or _not_a_vector(line))
+                raise line_error(path, number, encoding_problem(line) or _NO_VECTOR % excerpt(line))
             gaps = b" " * (width - 1)
             if header:
                 continue
@@ -100,10 +104,3 @@ def _is_number(text: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _not_a_vector(line: str) -> str:
-    return (
-        "expected a token and its numbers, or a header of two integers, separated by spaces; got "
-        f"{excerpt(line)}. Delete the line if it is a title, and write decimals with a point"
-    )

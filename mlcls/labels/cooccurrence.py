@@ -20,9 +20,8 @@ def cooccurrence_graph(targets: Tensor | np.ndarray, *, ignore_index: int | None
     ```
 
     The diagonal is zero, as heads add their own self-loops. So are the row and the column of
-    a label that never occurs. ML-GCN's adjacency is
-    `normalize_graph(reweight_graph(threshold_graph(G, 0.4)), mode="symmetric")`. The counting runs
-    on the CPU, and its cost grows with the number of positives.
+    a label that never occurs. The counting runs on the CPU, and its cost grows with the
+    number of positives.
 
     Args:
         targets: Shape (N, K), in [0, 1]. Soft targets count as independent probabilities.

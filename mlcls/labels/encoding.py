@@ -116,10 +116,8 @@ def from_signed(signed: Tensor | np.ndarray, *, ignore_index: int = -1) -> Tenso
         tensor([[ 1.,  0., -1.]])
     """
     if ignore_index is None:
-        raise TypeError(
-            "expected ignore_index to be an integer, got None; "
-            "to count difficult labels as absent, use from_signed(signed).clamp(min=0)"
-        )
+        fix = "to count difficult labels as absent, use from_signed(signed).clamp(min=0)"
+        raise TypeError(f"expected ignore_index to be an integer, got None; {fix}")
     check_ignore_index(ignore_index)
     signed = at_least_float32(torch.as_tensor(signed))
     invalid = (signed != 0) & (signed.abs() != 1)

@@ -51,9 +51,7 @@ def reweight_graph(graph: Tensor, *, neighbor_weight: float = 0.25) -> Tensor:
     A[i,i] = 1
     ```
 
-    With G from `cooccurrence_graph`, the adjacency of ML-GCN (Chen et al., CVPR 2019) is
-    `normalize_graph(reweight_graph(threshold_graph(G, 0.4)), mode="symmetric")`. The authors'
-    code adds 1e-6 to the sum, which moves no entry by more than 3e-7.
+    ML-GCN's code adds 1e-6 to the sum, which moves no entry by more than 3e-7.
 
     Args:
         graph: Non-negative weights of shape (K, K). Its diagonal is replaced.
@@ -83,9 +81,6 @@ def normalize_graph(graph: Tensor, *, mode: Literal["row", "symmetric"] = "row")
 
     The symmetric degree is what a label sends, its column sum, as in ML-GCN's code. A sum of
     zero counts as one, so a label without edges keeps its zeros.
-
-    With G from `cooccurrence_graph`, the adjacency of ML-GCN (Chen et al., CVPR 2019) is
-    `normalize_graph(reweight_graph(threshold_graph(G, 0.4)), mode="symmetric")`.
 
     Args:
         graph: Non-negative weights of shape (K, K).
@@ -135,9 +130,8 @@ def fuse_graphs(first: Tensor, second: Tensor, weight: float = 0.5) -> Tensor:
     check_shape("second", second, *first.shape, hint="build both graphs from the same names")
     if not 0 <= weight <= 1:
         raise ValueError(f"expected a weight in [0, 1], got {weight}")
-    return weight * _neighbor_shares(first) + (1 - weight) * _neighbor_shares(
-        second.to(first.device)
-    )
+    second = second.to(first.device)
+    return weight * _neighbor_shares(first) + (1 - weight) * _neighbor_shares(second)
 
 
 def _neighbor_shares(graph: Tensor) -> Tensor:
