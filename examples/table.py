@@ -23,6 +23,7 @@ from tqdm import tqdm
 
 import mlcls
 from mlcls.inference import Features
+from mlcls.labels.text import has_text_tower
 
 BACKBONE = "transformers:google/siglip2-base-patch16-224"
 PARTS = ("train", "val", "test")
@@ -88,15 +89,6 @@ def announce_download(backbone: str) -> None:
         if not (Path(repo).is_dir() or hub.try_to_load_from_cache(repo, "model.safetensors")):
             size = hub.get_hf_file_metadata(hub.hf_hub_url(repo, "model.safetensors")).size
             print(f"Downloading {repo} once: {size / 1e6:,.0f} MB.", flush=True)
-
-
-def has_text_tower(backbone: str) -> bool:
-    if not backbone.startswith("transformers:"):
-        return False
-    from transformers import AutoConfig
-
-    config = AutoConfig.from_pretrained(backbone.removeprefix("transformers:"))
-    return config.model_type in ("siglip", "clip")
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """examples/table.py, from a small table to a saved model."""
 
 import csv
+import re
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from PIL import Image
 from sklearn.metrics import precision_recall_fscore_support
 
 import mlcls
+from tests.backbone.tiny_towers import save_tiny_towers
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "table.py"))
 NAMES = ["blue", "green", "red"]
@@ -65,6 +67,16 @@ def test_the_saved_model_makes_the_decisions_that_the_report_judged(folder):
     assert report.num_images == len(ids) == 12
     assert report.per_class["precision"].tolist() == pytest.approx(precision)
     assert report.per_class["recall"].tolist() == pytest.approx(recall)
+
+
+@pytest.mark.slow
+def test_a_backbone_with_a_text_tower_starts_from_the_names(folder, capsys):
+    report = run(folder, model=["--backbone", save_tiny_towers(folder / "towers")])
+    scores = dict(re.findall(r"(No labels|Trained) +([\d.]+) mAP", capsys.readouterr().out))
+    assert float(scores["Trained"]) == pytest.approx(100 * report["mAP"], abs=0.06)
+    assert float(scores["Trained"]) > float(scores["No labels"])
+    head = mlcls.Classifier.from_pretrained(folder / "model").head
+    assert isinstance(head, mlcls.heads.TextMatchHead)
 
 
 def test_the_table_s_own_split_is_honoured(folder):

@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 
 import mlcls
+from tests.backbone.tiny_towers import save_tiny_towers
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "tag.py"
 MAIN = runpy.run_path(str(SCRIPT))["main"]
@@ -78,6 +79,23 @@ def test_read_table_gives_back_what_predict_says(tmp_path, run, names, options):
         for written, labels in zip(table.column(f"p({name})"), predicted, strict=True):
             assert name not in dict(labels) or abs(float(written) - dict(labels)[name]) < 1e-4
     assert not any(cell.startswith(tuple("=+-@")) for row in rows_of("tags.csv") for cell in row)
+
+
+@pytest.mark.slow
+def test_names_alone(tmp_path, run):
+    backbone, names = save_tiny_towers(tmp_path / "towers"), ["dog", "park bench"]
+    photos = add_photos(tmp_path / "photos", numbered(3))
+    Path("names.txt").write_text("dog\n\npark bench\n")
+    for given in [names, ["names.txt"], ["dog, park bench"]]:  # Each continues the same file.
+        MAIN([backbone, "photos", "--probabilities", "--names", *given])
+    header, *rows = rows_of("tags.csv")
+    assert header == ["image", "tags", "p(dog)", "p(park bench)"]
+    model = mlcls.create_model(backbone, "text_match", class_names=names, pretrained=True)
+    logits = model.predict_logits([photos / file for file in numbered(3)], progress=False)
+    written = torch.tensor([list(map(float, row[2:])) for row in rows])
+    torch.testing.assert_close(written, logits.sigmoid(), rtol=0, atol=1e-4)
+    with pytest.raises(SystemExit):
+        run("--names", "dog")
 
 
 def test_an_unreadable_file_is_listed_and_tried_again(tmp_path, run):

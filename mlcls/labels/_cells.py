@@ -16,7 +16,7 @@ from mlcls.labels._lines import excerpt
 # What a spreadsheet shows for a formula that failed, such as #N/A or #REF!.
 FAILED = re.compile(r"#N/\w|#NV|#[^\sa-z]+[!?]|Err:\d+")
 # That, a total, a comment, or a long number that a spreadsheet rounded.
-_TOTAL = r"(?i:(?:\S+ )?(?:sub)?totals?(?::.*)?|sum:?)"
+_TOTAL = r"(?i:(?:\S+ )?(?:sub)?totals?(?:[: ][^.]*)?|sum:?)"
 NO_ID = re.compile(rf"{FAILED.pattern}|{_TOTAL}|#+ .*|\d[.,]\d+[eE]\+\d+")
 _NEEDS_APOSTROPHE = re.compile(rf"'*([-=+@\s]|({NO_ID.pattern})$)")
 
@@ -79,7 +79,7 @@ def key_of(cell: object) -> str:
     text = normalize("NFKC", name_of(cell)).casefold().replace("−", "-")
     if _NUMBER.fullmatch(text):
         return f"{Decimal(text.replace(',', '.')).normalize() + 0:f}"
-    return re.sub(r"(?<=\w)\.$", "", re.sub(r"(?<=\w)[-_](?=\w)", " ", text))
+    return re.sub(r'(?<=\w)[."]$', "", re.sub(r"(?<=\w)[-_](?=\w)", " ", text))
 
 
 def tags_in(cell: object, separator: str | None, given: set[str]) -> tuple[list[str], bool]:

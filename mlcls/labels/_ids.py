@@ -45,7 +45,7 @@ def with_ids(sheet: Sheet, id: str | None, used: list[int]) -> tuple[Sheet, list
     if not ids:
         raise ValueError(f"{sheet.name}: expected rows under the header, got none")
     images = np.array(of_text)[codes]
-    cells, images = cells[images >= 0], images[images >= 0]
+    cells, images = (each[images >= 0] if images.min() < 0 else each for each in (cells, images))
     sheet = sheet._replace(cells=cells, id_column=column)
 
     # The first column holds the ids only if no other has a better claim.

@@ -43,14 +43,9 @@ class Sheet(NamedTuple):
         """Which of a column's distinct cells each row has, and those, so as to judge each once."""
         try:
             codes, cells = self.cells[column].factorize(use_na_sentinel=False)
-        except TypeError:  # A list has no hash.
+        except (TypeError, NotImplementedError):  # A list has no hash.
             codes, cells = np.arange(len(self.cells)), self.cells[column]
         return codes, cells.tolist()
-
-    def without(self, columns: list[int]) -> "Sheet":
-        kept = [column for column in range(len(self.header)) if column not in columns]
-        cells = self.cells[kept].set_axis(range(len(kept)), axis=1)
-        return Sheet(self.name, [self.header[column] for column in kept], cells)
 
     def error(self, row: int | np.integer, column: int, problem: str) -> ValueError:
         place = f"row {self.cells.index[row]}"

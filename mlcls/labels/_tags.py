@@ -23,9 +23,9 @@ def read_tags(
     spelled = names and checked_class_names(map(name_of, names), to_look_up=True)
     numbers = {name: number for number, name in enumerate(spelled)}
     given = {*map(str.casefold, spelled), *special}
-    # Another spelling finds a given class too, unless two classes share it.
+    # Another spelling finds a given class too, unless two share it, or it is a code such as 1.10.
     shared = repeated(keys := [key_of(name) for name in names])
-    by_key = {key: number for number, key in enumerate(keys) if key not in shared}
+    by_key = {key: k for k, key in enumerate(keys) if key not in shared and key.islower()}
 
     @cache
     def class_of(tag: str) -> int | None:

@@ -140,7 +140,9 @@ def read_table(
     if ignore_index != _UNKNOWN:
         targets[labels == _UNKNOWN] = ignore_index
     table = LabelTable(ids, names, torch.from_numpy(targets))
-    table._others, table._images = sheet.without(positions), images
+    others = {i: name for i, name in enumerate(sheet.header) if i not in positions}
+    cells = sheet.cells[list(others)].set_axis(range(len(others)), axis=1)
+    table._others, table._images = Sheet(sheet.name, [*others.values()], cells), images
     return table
 
 
@@ -157,9 +159,11 @@ def _declared(given: dict[int, object]) -> dict[str, int]:
 
 def _values(sheet: Sheet, column: int, declared: dict[str, int]) -> np.ndarray:
     """Whether each cell says present, absent or unknown."""
-    codes, cells = sheet.distinct(column)
+    coded = sheet.cells[column].array  # A file's column comes with codes, and -1 is missing.
+    is_coded = coded.dtype == "category"
+    codes, cells = (coded.codes, [*coded.categories, ""]) if is_coded else sheet.distinct(column)
     meanings = {"1": _PRESENT, "true": _PRESENT, "0": _ABSENT, "false": _ABSENT} | declared
-    values = np.array([meanings.get(key_of(cell), _OTHER) for cell in cells], np.int8)[codes]
+    values = np.array([meanings.get(key_of(cell), _OTHER) for cell in cells], np.int8).take(codes)
     for row in np.flatnonzero(values == _OTHER):
         text, fix = text_of(cells[codes[row]]), "present=[...], absent=[...] or unknown=[...]"
         if spelled := {"": "''", "-1": "-1"}.get(key_of(text)):

@@ -319,6 +319,7 @@ def test_repeated_rows_fill_in_what_is_unknown(read):
     [
         (["Cat", "cat"], "|", r"\['Cat', 'cat'\], which differ only in case", None),
         (["hot dog", "hot_dog"], "|", "differ only", None),
+        (["cat", 'cat"'], "|", "differ only", None),
         (["7", "7.0"], "|", "differ only", None),
         (["cat|dog"], None, r"separator='\|'", None),
         (["cat;dog", "cat|dog"], "|", "separator=';'", ["cat;dog", "cat", "dog"]),
@@ -365,6 +366,16 @@ def test_odd_names_that_are_no_misreading(read, names, separator):
 def test_class_names_gather_the_spellings_of_a_tag(read):
     text = "id,tags\na,Hot_Dog\nb,hot dog|no finding\n"
     assert read(text, **TAGS, class_names=["hot dog"], absent="No Finding")[2] == [[1], [1]]
+    with pytest.raises(ValueError, match=r"among class_names, got '1\.10'"):
+        read("id,tags\na,1.10\n", **TAGS, class_names=["1.1"])
+
+
+def test_lists_in_parquet(read):
+    data = pd.DataFrame({"id": [7, 8, 9], "tags": [["b", "a|b"], [], None]}).to_parquet()
+    expected = (["7", "8", "9"], ["a|b", "b"], [[1, 1], [0, 0], [0, 0]])
+    assert read(data, "labels.parquet", tags="tags") == expected
+    frame = pd.read_parquet(io.BytesIO(data), dtype_backend="pyarrow")
+    assert plain(read_table(frame, tags="tags")) == expected
 
 
 ODD = st.lists(st.sampled_from([*"'=+-@ \t", "1", "x", "Total", "#N/A"]), max_size=4).map("".join)
@@ -457,6 +468,7 @@ HEADER = ["id", "tags"]
         ("id,tags\na,cat\nTotal,\n", TAGS, "row 3.*'Total', which reads as a total"),
         ("id,cat,dog\na,1,0\ntrain total,1,0\nb,0,0\n", COLUMNS, "row 3.*as a total"),
         ("id,tags\na1,cat\na2,cat\na3,\n合计,3\n", TAGS, "row 5.*as a total"),
+        ("id,tags\na,cat\nTotal (1),cat\n", TAGS, "row 3.*as a total"),
         ("id,tags\na,cat\n#N/A,cat\nb,cat\n", TAGS, "row 3.*'#N/A'"),
         ("id,tags\n1.23457E+19,cat\n", TAGS, "row 2.*damage"),
         ("id,tags\na,cat\n\ufeffTags, ID\nb,cat\n", TAGS, "row 3.*the header again"),
