@@ -16,11 +16,12 @@ from safetensors.torch import load_file
 from torch.utils.data import TensorDataset
 
 import mlcls
-from examples.recipes import coco, fine_grained, training
+from examples.recipes import coco, fine_grained, table, training
 from examples.recipes.options import new_parser
-from examples.recipes.photos import Split, hold_out
+from examples.recipes.photos import Photos, Split, hold_out
 from examples.recipes.runs import Run
 from mlcls.heads import registry
+from tests.backbone.tiny_towers import save_tiny_towers
 
 ROOT = Path(__file__).parents[1]
 TINY = "--backbone test_resnet --no-pretrained --size 32 --batch-size 4 --workers 0 --epochs 3"
@@ -215,7 +216,7 @@ def test_a_run_that_diverges_stops():
 @pytest.mark.parametrize(("count", "share", "held"), [(199, None, 0), (200, None, 20), (200, 0, 0)])
 def test_held_out_photos_are_never_trained_on(count, share, held):
     whole = Split([f"{number}.jpg" for number in range(count)], torch.arange(count) % 4)
-    kept, val = hold_out(whole, None, share)
+    kept, val = hold_out(whole, share)
     assert len(val) == held
     assert sorted([*kept.paths, *val.paths]) == sorted(whole.paths)
 
@@ -245,6 +246,33 @@ def test_the_printed_map_is_the_saved_models_in_the_variant_asked_for(capsys):
     )
     assert printed == pytest.approx(eleven, abs=0.06)
     assert printed != pytest.approx(step, abs=0.06)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["", "--columns cat dog"])
+def test_a_table_trains_only_on_its_training_rows(layout, monkeypatch):
+    parts = ["train"] * 8 + ["val"] * 4 + ["test"] * 4
+    cells = ["cat,1,0", "dog,0,1"]
+    rows = [f"{number}.jpg,{part},{cells[number % 2]}" for number, part in enumerate(parts)]
+    Path("tags.csv").write_text("\n".join(["image,split,tags,cat,dog", *rows]))
+    read, seen = Photos.__getitem__, {True: set(), False: set()}
+
+    def spy(photos, index):
+        seen[torch.is_grad_enabled()].add(int(Path(photos.split.paths[index]).stem))
+        return read(photos, index)
+
+    monkeypatch.setattr(Photos, "__getitem__", spy)
+    table.main(f"--photos coco/val2014 --table tags.csv {TINY} {layout} --save model".split())
+    assert seen == {True: set(range(8)), False: set(range(8, 16))}
+    assert mlcls.Classifier.from_pretrained("model").class_names == ["cat", "dog"]
+
+
+@pytest.mark.slow
+def test_text_match_trains_on_frozen_features(tmp_path):
+    backbone = save_tiny_towers(tmp_path / "towers", "siglip")
+    train(f"--head text_match --frozen --pretrained --backbone {backbone} --out run")
+    first, *_, last = (float(row["loss"]) for row in log_of("run"))
+    assert last < first
 
 
 def full_size_commands():

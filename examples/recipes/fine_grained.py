@@ -163,7 +163,7 @@ def main(arguments: list[str] | None = None) -> None:
     if args.lr is None:
         args.lr = FINE_GRAINED[args.head]
     train, test, names = read_splits(args.root, args.validate)
-    train, val = hold_out(train, None, args.hold_out)
+    train, val = hold_out(train, args.hold_out)
     with process_group():
         run = Run(args, train, val, test)
         model, recipe = train_model(args, train, names, val, run)

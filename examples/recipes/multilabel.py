@@ -59,7 +59,10 @@ def run(
 ) -> None:
     """Train, keep the best epoch on `val` or on held-out training photos, save and test."""
     complete_options(args)
-    train, val = hold_out(train, val, args.hold_out)
+    if val is None:
+        train, val = hold_out(train, args.hold_out)
+    if not all((split.targets > 0).any() for split in (train, val or train, test)):
+        raise SystemExit("the training, validation or test photos have no label; add more photos")
     train = Split(train.paths, hide_labels(train.targets, args.hide, args.hidden_as))
     torch.manual_seed(args.seed)
     model = mlcls.create_model(

@@ -18,7 +18,7 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
         "--hold-out",
         type=share,
         help="the share of the training photos that chooses the best epoch; a tenth if there are "
-        "200 or more and no validation photos",
+        "200 or more",
     )
 
     add = parser.add_argument_group("training").add_argument

@@ -52,12 +52,8 @@ def read_tagged(folder: Path) -> tuple[dict[str, Split], list[str]]:
     }, names
 
 
-def hold_out(train: Split, val: Split | None, share: float | None) -> tuple[Split, Split]:
+def hold_out(train: Split, share: float | None) -> tuple[Split, Split]:
     """The photos to train on, and those that choose the best epoch, of which there may be none."""
-    if val:
-        if share is not None:
-            raise SystemExit("the table has validation photos already; drop --hold-out")
-        return train, val
     if share is None:  # Fewer than 20 photos would choose by chance.
         share = 0.1 if len(train) >= 200 else 0
     held = torch.zeros(len(train), dtype=torch.bool)
