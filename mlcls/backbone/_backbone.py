@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import groupby
 from statistics import fmean
 from typing import Any
@@ -21,6 +21,7 @@ from mlcls.backbone._guards import (
 from mlcls.backbone._library import Library, refuse_options
 from mlcls.backbone._sizes import Size, SizesSeen, height_and_width
 from mlcls.backbone._text import in_text_space
+from mlcls.backbone._views import VIEWS, view
 from mlcls.backbone.depth import depths, hold_frozen
 from mlcls.backbone.mending import deterministic_resampling
 from mlcls.backbone.probing import (
@@ -36,43 +37,9 @@ from mlcls.backbone.probing import (
 )
 from mlcls.photos import Preprocessing
 
-_RESIZING = ("interpolation", "crop_pct", "crop_mode")
-# The attributes of a trunk that show its `Preprocessing`.
-VIEWS = ("resizing", *(f.name for f in fields(Preprocessing) if f.name not in _RESIZING))
-
 # Past this, a model that takes any size is tried on a small image, which tells as much.
 _LARGEST_TRIAL_SIDE = 1024
 _SMALL_TRIAL_SIDE = 448  # a multiple of the usual strides, patches and windows
-
-
-class _Resizing(dict):
-    """A dict whose changes reach the backbone. Its copies and pickles are plain."""
-
-    def __init__(self, backbone: "Backbone") -> None:
-        super().__init__(backbone.preprocessing.resizing)
-        self.backbone = backbone
-
-    def __setitem__(self, key: str, value: object) -> None:
-        self.update({key: value})
-
-    def update(self, *changes: Mapping, **more: object) -> None:  # type: ignore[override]
-        self.backbone.resizing = dict(*changes, **more)
-        super().update(*changes, **more)
-
-    def __reduce__(self) -> tuple:
-        return dict, (dict(self),)
-
-
-def _view(name: str) -> property:
-    def get(backbone: "Backbone") -> object:
-        return _Resizing(backbone) if name == "resizing" else getattr(backbone.preprocessing, name)
-
-    def change(backbone: "Backbone", value: object) -> None:
-        changes: Any = value if name == "resizing" else {name: value}
-        backbone.preprocessing = replace(backbone.preprocessing, **changes)
-        backbone._sizes_seen.chosen |= name == "input_size"
-
-    return property(get, change)
 
 
 class Backbone(nn.Module):
@@ -369,7 +336,7 @@ class Backbone(nn.Module):
 
 
 for _name in VIEWS:
-    setattr(Backbone, _name, _view(_name))
+    setattr(Backbone, _name, view(_name))
 
 
 def inner_backbone(trunk: nn.Module) -> Backbone | None:

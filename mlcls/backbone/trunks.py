@@ -4,8 +4,9 @@ from typing import Protocol
 
 from torch import Tensor, nn
 
-from mlcls.backbone._backbone import VIEWS, inner_backbone
+from mlcls.backbone._backbone import inner_backbone
 from mlcls.backbone._sizes import Size
+from mlcls.backbone._views import VIEWS
 from mlcls.backbone.probing import sample_image
 from mlcls.photos import Preprocessing
 

@@ -3,11 +3,13 @@
 import pytest
 import timm
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
 from mlcls import Classifier, create_model
+from tests.backbone.tiny_towers import save_tiny_towers
 from tests.backbone.tiny_transformers import FAMILIES, tiny_model
 
 peft = pytest.importorskip("peft")
@@ -98,3 +100,25 @@ def test_adapters_compile_in_one_graph():
     model = adapted(create_model("test_vit", num_classes=3, img_size=32, pretrained=False))
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     assert_close(compiled(IMAGES), model(IMAGES))
+
+
+@pytest.mark.parametrize("family", ["siglip", "clip"])
+def test_adapters_train_under_text_match(family, tmp_path):
+    name = save_tiny_towers(tmp_path, family)
+    model = adapted(create_model(name, "text_match", class_names=["cat", "dog"], pretrained=True))
+    model(IMAGES).logits.sum().backward()
+    assert [key for key, p in model.named_parameters() if p.requires_grad and p.grad is None] == []
+
+
+def test_the_check_leaves_ddp_and_autocast_undisturbed():
+    model = adapted(create_model("test_vit", num_classes=3, img_size=32, pretrained=False))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(model)
+        for _ in range(2):  # The second step fails if a gradient went missing in the first.
+            with torch.autocast("cpu"):
+                logits = wrapped(IMAGES).logits
+            logits.sum().backward()
+    finally:
+        dist.destroy_process_group()
+    assert all(p.requires_grad == (p.grad is not None) for p in model.parameters())
