@@ -5,6 +5,7 @@ goes from them through that same mapping.
 """
 
 from copy import deepcopy
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -39,7 +40,7 @@ def current_weights(
 
     renamings, converters = _mapping(model)
     converter_of = {pattern: each for each in converters for pattern in each.source_patterns}
-    current, to_convert = {}, {}
+    current, to_convert = {}, dict[str, Any]()
     for key, tensor in saved.items():
         source = published.get(key, key).removeprefix(prefix)
         name, pattern = rename_source_key(source, renamings, converters)
@@ -70,6 +71,6 @@ def _mapping(model: nn.Module) -> tuple[list, list]:
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming
 
-    steps = get_model_conversion_mapping(model, add_legacy=False)
+    steps = get_model_conversion_mapping(cast(Any, model), add_legacy=False)
     renamings = [step for step in steps if isinstance(step, WeightRenaming)]
     return renamings, [step for step in steps if step not in renamings]

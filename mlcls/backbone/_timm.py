@@ -183,7 +183,7 @@ def rebuild(name: str, options: dict[str, Any], preprocessing: dict[str, Any]) -
     if refused:
         raise ValueError(f"expected only options of the architecture, got {', '.join(refused)}")
     overlay = {"mean": tuple(preprocessing["mean"]), "std": tuple(preprocessing["std"])}
-    model = timm.create_model(name, num_classes=0, pretrained_cfg_overlay=overlay, **options)
+    model: Any = timm.create_model(name, num_classes=0, pretrained_cfg_overlay=overlay, **options)
     built_for, size = get_model_input_config(model)["input_size"], preprocessing["input_size"]
     if has_fixed_size(model) and list(built_for[1:]) != list(size[1:]):
         raise ValueError(f"expected the model's own input_size, {list(built_for)}, got {size}")

@@ -1,5 +1,7 @@
 """How to build, run and describe a model of transformers. It is a `Library`."""
 
+from __future__ import annotations
+
 import logging
 import threading
 import warnings
@@ -7,7 +9,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,7 +32,12 @@ from mlcls.backbone.probing import LOST_LAYERS
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
-Model: TypeAlias = "PreTrainedModel"
+    class Model(PreTrainedModel):
+        preprocessing: dict[str, Any]
+        keeps_states: bool
+        use_head: bool
+        pooler: nn.Module | None
+
 
 PREFIX = "transformers:"
 
@@ -95,7 +102,7 @@ def create(name: str, pretrained: bool, size: Size | None, options: dict[str, An
     return _prepared(model)
 
 
-def load(cls: type[Model], name: str, **options: Any) -> Model:
+def load(cls: type[PreTrainedModel], name: str, **options: Any) -> Any:
     """`from_pretrained`, which needs every weight and does not list those of other towers."""
 
     def is_no_table(record: logging.LogRecord) -> bool:
@@ -104,11 +111,12 @@ def load(cls: type[Model], name: str, **options: Any) -> Model:
     logger = logging.getLogger("transformers.modeling_utils")
     logger.addFilter(is_no_table)
     try:
-        model, report = cls.from_pretrained(
+        loaded: Any = cls.from_pretrained(
             name, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
     finally:
         logger.removeFilter(is_no_table)
+    model, report = loaded
     unread = ("pooler.", "embeddings.mask_token")
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unread)):
         raise ValueError(f"expected weights for every layer, but {name} lacks {missing[:5]}")
@@ -130,7 +138,9 @@ def copy(model: Model, size: Size | None, options: dict[str, Any]) -> nn.Module:
         raise TypeError(f"expected a model that holds a {cls.__name__}, got {type(model).__name__}")
     twin = deepcopy(vision)
     if options or not hasattr(twin, "preprocessing"):
-        twin.preprocessing = _published_preprocessing(config, model.name_or_path, {}, options, True)
+        twin.preprocessing = _published_preprocessing(
+            config, model.name_or_path or "", {}, options, True
+        )
     return _prepared(twin)
 
 
@@ -208,7 +218,8 @@ def no_weight_decay(model: Model) -> set[str]:
 
 def set_grad_checkpointing(model: Model, enable: bool) -> None:
     if hasattr(model.config, "depths"):  # transformers cannot do it for its CNNs.
-        for block in (block for stage in _blocks(model) for block in stage.layers):
+        stages = [stage.get_submodule("layers") for stage in _blocks(model)]
+        for block in (block for stage in stages for block in stage.children()):
             vars(block).pop("forward", None)
             if enable:
                 block.forward = partial(checkpoint, type(block).forward, block, use_reentrant=False)
@@ -252,7 +263,7 @@ def _model_class(model_type: str) -> Any:
     return getattr(_package(), _FAMILIES[model_type].model_class)
 
 
-def _architecture(config: "PreTrainedConfig") -> dict[str, Any]:
+def _architecture(config: PreTrainedConfig) -> dict[str, Any]:
     """The entries that shape a model, without those that all configs have."""
     own = type(config)().to_dict().keys() - _package().PreTrainedConfig().to_dict().keys()
     derived = ("stage_names", "out_features", "out_indices")
@@ -271,7 +282,7 @@ def _prepared(model: Model) -> nn.Module:
 
 
 def _published_preprocessing(
-    config: "PreTrainedConfig",
+    config: PreTrainedConfig,
     name: str,
     source: dict[str, Any],
     statistics: dict[str, Any],
@@ -298,12 +309,8 @@ def _published_preprocessing(
         stated |= {"image_mean": 0.0, "image_std": 1.0}
     # The processor's statistics are for pixels from 0 to `top`, and ours for those from 0 to 1.
     top = 255 * (stated.get("rescale_factor", 1 / 255) if stated.get("do_rescale", True) else 1)
-    mean, std = (
-        np.ravel(
-            statistics.get(key, np.divide(stated.get(key, usual[key]), round(top, 6)))
-        ).tolist()
-        for key in _STATISTICS
-    )
+    values = {key: np.divide(stated.get(key, usual[key]), round(top, 6)) for key in usual}
+    mean, std = (np.ravel((values | statistics)[key]).tolist() for key in _STATISTICS)
     size = stated.get("crop_size") or stated.get("size") or getattr(config, "image_size", 224)
     if isinstance(size, dict):
         size = size.get("shortest_edge") or (size["height"], size["width"])

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from einops import einsum, rearrange
+from einops import rearrange
 from timm.layers import to_2tuple
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -34,9 +34,10 @@ def mend_transformers(model: nn.Module) -> None:
 class AdaptableAttention(nn.MultiheadAttention):
     """SigLIP's pool. Torch's own layer reads `out_proj.weight`, past any adapter on it."""
 
-    def forward(self, *inputs: Tensor, **options: Any) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> tuple:  # type: ignore[override]
         if isinstance(self.out_proj, nn.Linear):
-            return super().forward(*inputs, **options)
+            return super().forward(query, key, value, **options)
+        inputs = query, key, value
         layers = zip(inputs, self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3), strict=True)
         heads = [rearrange(F.linear(*x), "b n (h d) -> b h n d", h=self.num_heads) for x in layers]
         pooled = F.scaled_dot_product_attention(*heads, **options)
@@ -73,4 +74,4 @@ class _ResamplingByMatrices(TorchFunctionMode):
             for old, new in zip(grid.shape[2:], to_2tuple(size), strict=True):
                 identity = torch.eye(old, device=grid.device)[None, None]
                 matrices.append(F.interpolate(identity, (new, old), **options)[0, 0].to(grid))
-            return einsum(grid, *matrices, "b d h w, y h, x w -> b d y x")
+            return matrices[0] @ grid @ matrices[1].T

@@ -68,4 +68,4 @@ def trial_image(trunk: nn.Module) -> Tensor | None:
     if (backbone := inner_backbone(trunk)) is not None:
         return sample_image(backbone, backbone._trial_size())
     preprocessing = preprocessing_of(trunk)
-    return preprocessing and sample_image(trunk, preprocessing.input_size)
+    return sample_image(trunk, preprocessing.input_size) if preprocessing else None

@@ -1,7 +1,6 @@
 """A head of the form pool → norms → linear, applied to every position instead of their mean."""
 
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
 import torch
@@ -19,7 +18,13 @@ _NORMS = (nn.LayerNorm, *_RMS_NORMS, *_SIMPLE_NORMS, *_BATCH_NORMS)
 
 def modules_named(model: nn.Module, names: Sequence[str]) -> list[Any]:
     """The modules that now bear these names, with None for one that is gone."""
-    return [reduce(lambda m, part: getattr(m, part, None), n.split("."), model) for n in names]
+    modules = []
+    for name in names:
+        module: Any = model
+        for part in name.split("."):
+            module = getattr(module, part, None)
+        modules.append(module)
+    return modules
 
 
 def head_layers(model: nn.Module, names: Sequence[str]) -> list[Any]:

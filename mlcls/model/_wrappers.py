@@ -54,8 +54,9 @@ class WithLoss(LogitsOnly):
             from transformers import PreTrainedConfig
         except ModuleNotFoundError as error:  # Other tools only look whether there is a config.
             raise AttributeError("config") from error
-        kind = "single" if self.model.single_label else "multi"
-        return PreTrainedConfig(problem_type=f"{kind}_label_classification")
+        if self.model.single_label:
+            return PreTrainedConfig(problem_type="single_label_classification")
+        return PreTrainedConfig(problem_type="multi_label_classification")
 
     def activation_checkpointing_enable(self, **options: object) -> None:
         self.model.set_grad_checkpointing()
