@@ -203,6 +203,7 @@ def test_other_models_look_at_another_size_as_they_are_or_not_at_all():
         assert at_size(model, (96, 160)) is model
     mixer = timm.create_model("gmixer_12_224", img_size=32)
     assert at_size(Backbone(mixer), (96, 96)) is None
+    assert at_size(Backbone("test_vit"), (70, 70)) is None  # It needs whole patches.
     cam = CAM(timm.create_model("swin_tiny_patch4_window7_224", num_classes=3, **TINY_SWIN))
     assert at_size(cam, (96, 160))(torch.randn(1, 3, 96, 160)).maps.shape == (1, 3, 3, 5)
 
