@@ -6,6 +6,7 @@ import shutil
 import statistics
 import time
 from collections.abc import Iterator
+from functools import cache, partial
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,6 +20,7 @@ from PIL import Image
 from timm.data import create_dataset, create_loader, create_transform, resolve_data_config
 from torch import Tensor
 from torchvision.transforms import Compose
+from transformers import SiglipVisionConfig, SiglipVisionModel
 
 import mlcls
 from benchmarks.measure import DEVICES, Work, describe, peak_megabytes, table_head, table_row
@@ -135,6 +137,32 @@ def small(setting: Setting) -> Rows:
     )
 
 
+@cache
+def siglip(device: torch.device) -> mlcls.Backbone:
+    """The base model at 224 px. Random weights are as fast as real ones, and need no download."""
+    tower = SiglipVisionModel(SiglipVisionConfig())
+    return mlcls.Backbone(tower, text_space=True).to(device).eval()
+
+
+def tagger(names: int, device: torch.device) -> mlcls.Classifier:
+    backbone = siglip(device)
+    head = mlcls.create_head("text_match", backbone.channels, names)
+    return mlcls.Classifier(backbone, head).to(device).eval()
+
+
+def text_match(setting: Setting) -> Rows:
+    photos, tower = setting.small[:8], siglip(setting.device).model
+    batches = batches_of(tagger(1, setting.device), photos)
+    for names in (80, 10_000):
+        model = tagger(names, setting.device)
+        yield from setting.compare(
+            f"`predict` with `text_match`, {names:,} names",
+            lambda model=model: model.predict(photos, progress=False),
+            len(photos),
+            {"SigLIP's bare image tower": lambda: [*map(tower, batches)]},
+        )
+
+
 def onnx(setting: Setting) -> Rows:
     if setting.device.type != "cpu":
         return
@@ -163,14 +191,19 @@ def onnx(setting: Setting) -> Rows:
 
 
 def memory(setting: Setting) -> Rows:
-    model = setting.resnet()
-    for count in (16, 64):
-        photos = setting.small[:count]
-        peak = peak_megabytes(lambda p=photos: model.predict(p, progress=False), setting.device)
-        yield [f"ResNet-18, {count} photos", f"{peak:.0f}"]
+    resnet, device = setting.resnet(), setting.device
+    for name, model, count in [
+        ("ResNet-18", resnet, 16),
+        ("ResNet-18", resnet, 64),
+        ("`text_match`, 80 names", tagger(80, device), 8),
+        ("`text_match`, 10,000 names", tagger(10_000, device), 8),
+        ("`text_match`, 10,000 names", tagger(10_000, device), 24),
+    ]:
+        work = partial(model.predict, setting.small[:count], progress=False)
+        yield [name, str(count), f"{peak_megabytes(work, device):.0f}"]
 
 
-SPEEDS = {part.__name__: part for part in (reading, camera, small, onnx)}
+SPEEDS = {part.__name__: part for part in (reading, camera, small, text_match, onnx)}
 
 
 def main() -> None:
@@ -195,7 +228,7 @@ def main() -> None:
                 for row in part(setting):
                     print(table_row(row), flush=True)
             if "memory" in (args.only or ["memory"]):
-                print("\n" + table_head("`predict`", "Peak MB"))
+                print("\n" + table_head("Model", "Photos", "Peak MB"))
                 print(*map(table_row, memory(setting)), sep="\n")
 
 

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import mlcls
 from mlcls.metrics import Calibration
+from tests.backbone.tiny_towers import save_tiny_towers
 from tests.backbone.tiny_transformers import tiny_model
 from tests.model.saves import tiny
 
@@ -68,6 +69,14 @@ def assert_exports(model, path):
 @pytest.mark.parametrize("head", sorted(set(mlcls.list_heads()) - {"text_match"}))
 def test_every_head(head, tmp_path):
     assert_exports(tiny(head), tmp_path / "model.onnx")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["siglip", "clip"])
+def test_text_match(family, tmp_path):
+    name, names = save_tiny_towers(tmp_path, family), ["cat", "dog", "sofa"]
+    model = mlcls.create_model(name, "text_match", class_names=names, pretrained=True)
+    assert_exports(model, tmp_path / "model.onnx")
 
 
 @pytest.mark.slow
