@@ -116,6 +116,8 @@ def _shrunk_cuts(blocks: Sequence[Block], min_precision: float | None) -> list[f
 
 
 def _shrunk_cut(points: Curve, shared: float, min_precision: float | None) -> float:
+    if min_precision is not None:  # The lowest cut that passes is lucky, so count one more error.
+        points = points._replace(predicted=points.predicted + 1)
     count, own = min(len(points.levels), len(points.negatives)), _own_cut(points, min_precision)
     if count >= TRUSTED_POSITIVES and np.inf in (own, shared):
         return own  # A large class shows by itself whether it can reach the precision.
