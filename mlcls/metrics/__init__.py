@@ -1,4 +1,9 @@
-"""Evaluation: the papers' metrics, thresholds, and a test of whether a gain is real."""
+"""Evaluation: the papers' metrics, thresholds, and a test of whether a gain is real.
+
+Unless a function says otherwise, `scores` are (N, K) logits and `target` is (N, K) in [0, 1], as
+tensors or NumPy arrays. A soft target counts as positive from 0.5 up, and one that equals
+`ignore_index` is unknown and left out. `class_names` are the K names in class order.
+"""
 
 from mlcls.metrics.accumulator import MultiLabelMetrics
 from mlcls.metrics.accuracy import top_k_accuracy

@@ -103,8 +103,6 @@ class MultiLabelMetrics:
         `compute`. On the CPU they are reported at once, and the batch is not added.
 
         Args:
-            scores: (B, K) logits.
-            target: (B, K) in [0, 1]. A soft target counts as positive from 0.5 up.
             indices: (B,) positions of the images in the dataset. Each is then counted once,
                 although `DistributedSampler` repeats some to even out the ranks.
         """
@@ -133,9 +131,6 @@ class MultiLabelMetrics:
             all_ranks: In a process group, evaluate the batches of all ranks together. Every rank
                 must then make this call, even one without batches, and all get the same result.
                 With `False` a rank evaluates its own batches and waits for no other.
-
-        Returns:
-            A dict of floats in [0, 1] that prints as a table.
         """
         blocks, _ = self._gather(all_ranks)
         if self._options.from_logits is None:
@@ -146,21 +141,10 @@ class MultiLabelMetrics:
         """A copy of the scores and targets that `compute` judges, for thresholds and the like.
 
         With `indices`, each image comes once, in the order of the dataset. Without them, the rows
-        come as they were added, one rank after another.
-
-        Args:
-            all_ranks: As in `compute`: in a process group, every rank must make this call.
+        come as they were added, one rank after another. `all_ranks` is as in `compute`.
 
         Returns:
             Scores and targets, both (N, K) on the CPU. A target is 0, 1 or `ignore_index`.
-
-        Examples:
-            >>> import torch
-            >>> from mlcls.metrics import tune_thresholds
-            >>> metrics = MultiLabelMetrics(1)
-            >>> metrics.update(torch.tensor([[-1.0], [-3.0]]), torch.tensor([[1], [0]]))
-            >>> tune_thresholds(*metrics.gathered())
-            tensor([-2.])
         """
         blocks, indices = self._gather(all_ranks)
         scores, labels = (np.concatenate(arrays) for arrays in zip(*blocks, strict=True))

@@ -52,10 +52,8 @@ def paired_bootstrap(
             each training seed.
         baseline: The same for the method to beat, on the same images in the same order. The number
             of runs may differ.
-        target: (N, K) in [0, 1]. A soft target counts as positive from 0.5 up.
         metric: `"mAP"` in its default form, or `"mA"` at a probability of one half. For tuned
             thresholds, pass `logits - thresholds`.
-        ignore_index: The target value that marks an unknown label, which is left out.
         from_logits: For `"mA"`, as in `multilabel_metrics`.
         num_resamples: How many test sets to draw.
         confidence: The share of the resampled differences that the interval holds.

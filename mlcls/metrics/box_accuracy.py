@@ -58,13 +58,11 @@ class _BoxAccuracy(Tally):
             for k in np.unique(box_classes):
                 overlap = np.zeros(len(self._thresholds))
                 for index in np.flatnonzero(mapped[image] == k)[:1]:
-                    for level, found, has_peak, *_ in regions(
-                        values[image, index], self._thresholds
-                    ):
-                        kept = has_peak | (not self._peak_only)
-                        found = in_pixels(found[kept], values.shape[2:], sizes[image])
-                        iou = box_iou(found, torch.from_numpy(corners[box_classes == k]))
-                        np.maximum.at(overlap, level[kept], iou.numpy().max(1))
+                    for found in regions(values[image, index], self._thresholds):
+                        kept = found.has_peak | (not self._peak_only)
+                        ours = in_pixels(found.corners[kept], values.shape[2:], sizes[image])
+                        iou = box_iou(ours, torch.from_numpy(corners[box_classes == k]))
+                        np.maximum.at(overlap, found.level[kept], iou.numpy().max(1))
                 hit = overlap >= self._ious[:, None]
                 self._counts += np.stack([~hit, hit])
 

@@ -82,14 +82,11 @@ def calibrate(
 
     Args:
         scores: (N, K) logits. Infinite ones stay so under any fit, and have no say in it.
-        target: (N, K) in [0, 1]. A soft target counts as positive from 0.5 up.
         per_class: `False` fits one scale and one bias on all classes together.
         shrink: `False` fits each class alone, which needs hundreds of positives per class. One
             without positives or without negatives draws a warning, and gets the fit of all.
-        ignore_index: The target value that marks an unknown label, which is left out.
         from_logits: `False` declares that the scores are probabilities. The result still takes
             logits. Scores that all lie in [0, 1] are refused unless this is given.
-        class_names: The K names in class order, for the warning.
 
     Returns:
         A callable from logits to calibrated logits.

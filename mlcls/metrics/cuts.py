@@ -26,12 +26,8 @@ def predict_labels(
     These are exactly the decisions that `multilabel_metrics` judges.
 
     Args:
-        scores: (B, K) logits.
-        class_names: The K names in class order.
-        threshold: One value or (K,), **in the units of the scores**, so a logit by default. A
-            label is predicted if its score is above it. `None` is a probability of one half.
+        threshold: As in `multilabel_metrics`, and so is `from_logits`.
         top_k: Consider only each image's k highest scores.
-        from_logits: `False` declares that scores and thresholds are probabilities.
 
     Examples:
         >>> import torch

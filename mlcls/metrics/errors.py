@@ -46,12 +46,9 @@ def worst_errors(
     certain right answers follow. Of tied pairs, the earlier image and then class go first.
 
     Args:
-        scores: (N, K) logits.
-        target: (N, K) in [0, 1]. A soft target counts as positive from 0.5 up.
         top_k: How many pairs to return, if there are as many.
         among: `"negatives"` looks only for labels that are missing, and `"positives"` only for
             those that should not be there.
-        ignore_index: The target value that marks an unknown label, which is left out.
         from_logits: `False` declares that the scores are probabilities.
 
     Examples:

@@ -24,9 +24,6 @@ def average_precision(
     large ones into ties.
 
     Args:
-        scores: (N, K) logits, or anything else that is higher for a likelier label.
-        target: (N, K) in [0, 1]. A soft target counts as positive from 0.5 up.
-        ignore_index: The target value that marks an unknown label, which is left out.
         variant: `"step"` is the sum above. `"envelope"` takes the best precision at that recall
             or beyond (VOC 2010, Query2Label), and `"11_point"` averages the envelope at recalls
             0, 0.1, ..., 1 (VOC 2007).
@@ -70,11 +67,6 @@ def roc_auc(scores: Array, target: Array, *, ignore_index: int | None = None) ->
 
     It is the share of (positive, negative) pairs in which the positive has the higher score. A tie
     counts half, as in scikit-learn. Chance is 0.5, however rare the class.
-
-    Args:
-        scores: (N, K) logits, or anything else that is higher for a likelier label.
-        target: (N, K) in [0, 1]. A soft target counts as positive from 0.5 up.
-        ignore_index: The target value that marks an unknown label, which is left out.
 
     Returns:
         (K,) in [0, 1], float64 on the CPU. NaN for a class without positives or without negatives,

@@ -37,9 +37,6 @@ def multilabel_metrics(
     mA and the `image_` scores are those of attribute recognition. A ratio of 0 to 0 counts as 0.
 
     Args:
-        scores: (N, K) logits.
-        target: (N, K) in [0, 1]. A soft target counts as positive from 0.5 up.
-        ignore_index: The target value that marks an unknown label, which is left out.
         threshold: One value or (K,), **in the units of the scores**, so a logit by default. A
             label is predicted if its score is above it. `None` is a probability of one half.
         from_logits: `False` declares that scores and thresholds are probabilities. Scores that
@@ -50,9 +47,6 @@ def multilabel_metrics(
         variant: The form of AP, as in `average_precision`.
         zero_division: What 0/0 counts as in the `image_` scores, for an image with no true or no
             predicted label: 0, 1, or NaN to leave the image out of that mean.
-
-    Returns:
-        A dict of floats in [0, 1] that prints as a table.
 
     Examples:
         >>> import torch

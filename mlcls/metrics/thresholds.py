@@ -40,8 +40,6 @@ def tune_thresholds(
     Tune on validation data, never on the training or the test split.
 
     Args:
-        scores: (N, K) logits.
-        target: (N, K) in [0, 1]. A soft target counts as positive from 0.5 up.
         per_class: `False` gives the one threshold that is best for the pooled counts.
         shrink: `False` gives each class its own best cut, which maximises `macro_F1` on these
             images, and needs hundreds of positives per class to do as well on others.
@@ -49,10 +47,8 @@ def tune_thresholds(
             there is a warning, and the threshold is `inf`, which predicts nothing.
         confidence: Guarantee `min_precision` for each class, with this probability. Every class
             must then prove it on its own labels, and nothing is shrunk.
-        ignore_index: The target value that marks an unknown label, which is left out.
         from_logits: `False` declares that scores and thresholds are probabilities. Scores that
             all lie in [0, 1] are refused unless this is given.
-        class_names: The K names in class order, for the warnings.
 
     Returns:
         (K,) on the CPU, **in the units of the scores**, ready to be passed as `threshold`.

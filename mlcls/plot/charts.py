@@ -29,7 +29,6 @@ def label_graph(graph: Tensor, class_names: Sequence[str] | None = None) -> Figu
 
     Args:
         graph: `(K, K)`, with at most 256 labels.
-        class_names: The K class names.
 
     Examples:
         >>> import torch
@@ -74,7 +73,6 @@ def average_precision(
     Args:
         ap: `(K,)` in [0, 1], from `mlcls.metrics.average_precision`, with at most 256 labels.
             NaN marks a class without positives, which comes last and is left out of the mean.
-        class_names: The K class names.
         baseline: `(K,)`, another model's AP. The bars then show what each label gains over it.
 
     Examples:

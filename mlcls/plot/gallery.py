@@ -46,9 +46,7 @@ def worst_errors(
         photos: All N photos, in the order of the scores: paths, PIL images, `(C, H, W)` tensors,
             or a dataset whose items are or start with one of these. Only those shown are read.
         errors: What `mlcls.metrics.worst_errors` returns.
-        class_names: The K class names.
-        mean: For tensors, as in `heatmaps`.
-        std: For tensors, as in `heatmaps`.
+        mean: With `std`, as in `heatmaps`.
 
     Examples:
         >>> import torch

@@ -56,8 +56,7 @@ def boxes(
         class_names: The names of all classes, if the detections do not have their own.
         maps: `(B, C, h, w)`. One more panel shows their maximum at each pixel.
         masks: `(B, h, w)`, from `mlcls.localize.masks`, for one more panel.
-        mean: As in `heatmaps`, for a batch.
-        std: As in `heatmaps`.
+        mean: With `std`, as in `heatmaps`.
 
     Examples:
         >>> import torch

@@ -52,7 +52,6 @@ def heatmaps(
         maps: `(B, K, h, w)`.
         scores: `(B, K)`, printed as given: pass `logits.sigmoid()` or `logits.softmax(1)`. They
             rank the classes; without them, the maps' means do.
-        class_names: The K class names.
         classes: The classes to show: a list of names or indices, or a tensor of indices, which
             may be `(B, C)` to give each image its own.
         top_k: Without `classes`, how many of the best to show. The default is 3.
@@ -150,8 +149,7 @@ def attention_views(
         images: `(B, C, H, W)`, grey or RGB, as the model saw them.
         attention: `(B, M, h, w)`.
         part: The index of the map to use. By default each image's heaviest, its likeliest draw.
-        mean: As in `heatmaps`.
-        std: As in `heatmaps`.
+        mean: With `std`, as in `heatmaps`.
 
     Examples:
         >>> import torch

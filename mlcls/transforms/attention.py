@@ -91,13 +91,11 @@ def attention_erase(
     """Hide one attended part of each image, so that the network has to find others.
 
     A map is drawn and enlarged as in `attention_crop`, and the image is set to zero where
-    map ≥ θ·max. An image whose attention is empty or not finite comes back unchanged.
+    map ≥ θ·max. An image whose attention is empty or not finite comes back unchanged. The other
+    arguments are those of `attention_crop` too.
 
     Args:
         images: `(B, C, H, W)`. If they are normalised, zero is the mean colour.
-        attention: `(B, M, h, w)`. Negative values count as zero.
-        threshold: The range from which each image draws θ, or one value.
-        generator: The source of randomness, on any device. By default, torch's own.
         return_masks: Also return `(B, 1, H, W)` booleans, true where pixels were erased.
 
     Returns:

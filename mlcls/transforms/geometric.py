@@ -13,28 +13,14 @@ from mlcls.transforms.base import ViewTransform
 
 
 class HorizontalFlip(ViewTransform):
-    """Swap left and right, exactly.
-
-    Examples:
-        >>> import torch
-        >>> from mlcls.transforms import HorizontalFlip
-        >>> HorizontalFlip()(torch.tensor([[[[1, 2, 3]]]]))
-        tensor([[[[3, 2, 1]]]])
-    """
+    """Swap left and right, exactly."""
 
     def forward(self, images: Tensor) -> Tensor:
         return images.flip(-1)
 
 
 class VerticalFlip(ViewTransform):
-    """Swap top and bottom, exactly.
-
-    Examples:
-        >>> import torch
-        >>> from mlcls.transforms import VerticalFlip
-        >>> VerticalFlip()(torch.tensor([[[[1, 2], [3, 4]]]])).tolist()
-        [[[[3, 4], [1, 2]]]]
-    """
+    """Swap top and bottom, exactly."""
 
     def forward(self, images: Tensor) -> Tensor:
         return images.flip(-2)
