@@ -20,17 +20,14 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 def insert_fused_attention(model: Model, *, gate: Gate = "2sigmoid") -> Model:
     """Add `FusedAttention` to a CNN, in place: after each residual block, or else each stage.
 
-    With the default gate the model's output does not change. Its state dict keeps every key, and
-    gains two for each block under `<block>.fused_attention`. Call this before making the optimiser.
+    It returns the same model, whose output the default gate does not change. The state dict keeps
+    every key, and gains two under each `<block>.fused_attention`. Make the optimiser afterwards.
 
     Args:
         model: A timm or torchvision model, a `Backbone` or a `Classifier`. A residual block is a
             convolutional module with a `downsample` or `shortcut` attribute, and no `blocks`.
             A stage, as in VGG, is a run of layers whose maps have the same size.
         gate: As for `FusedAttention`. `"sigmoid"` scales each block's output by ¼ at the start.
-
-    Returns:
-        The same model.
 
     Examples:
         >>> import timm, torch

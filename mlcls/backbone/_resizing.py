@@ -22,7 +22,7 @@ def at_size(model: nn.Module, size: Size) -> nn.Module | None:
     in eval mode, which shares the weights and has its positions and windows resampled by timm.
     """
     inner: Any = next((part for part in model.modules() if "pretrained_cfg" in vars(part)), None)
-    if not hasattr(inner, "forward_features"):
+    if inner is None:
         return model
     built_for, passed = get_model_input_config(inner), _passed.setdefault(inner, set())
     channels, *own_size = built_for["input_size"]
@@ -37,7 +37,7 @@ def at_size(model: nn.Module, size: Size) -> nn.Module | None:
                 model, inner = deepcopy(model, copies).eval(), copies[id(inner)]
                 inner.set_input_size(img_size=size)
             if size not in passed:
-                inner.forward_features(sample_image(inner, (channels, *size)))
+                getattr(inner, "forward_features", inner)(sample_image(inner, (channels, *size)))
     except torch.OutOfMemoryError:
         raise
     except (AssertionError, RuntimeError, ValueError):  # no multiple of its windows

@@ -14,12 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 from PIL.Image import Resampling
-from timm.data import (
-    IMAGENET_DEFAULT_MEAN,
-    IMAGENET_DEFAULT_STD,
-    OPENAI_CLIP_MEAN,
-    OPENAI_CLIP_STD,
-)
+from timm.data import constants
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -41,7 +36,8 @@ if TYPE_CHECKING:
 
 PREFIX = "transformers:"
 
-_IMAGENET = IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+_IMAGENET = constants.IMAGENET_DEFAULT_MEAN, constants.IMAGENET_DEFAULT_STD
+_OPENAI = constants.OPENAI_CLIP_MEAN, constants.OPENAI_CLIP_STD
 _HALVES = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
 DOWNLOAD_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 _WEIGHT_OPTIONS = ("attn_implementation", "dtype")
@@ -59,7 +55,7 @@ class _Family(NamedTuple):
 
 # By `config.model_type`. A saved config chooses among these, and can name no other class.
 _FAMILIES = {
-    "clip_vision_model": _Family("CLIPVisionModel", (OPENAI_CLIP_MEAN, OPENAI_CLIP_STD), True),
+    "clip_vision_model": _Family("CLIPVisionModel", _OPENAI, True),
     "convnext": _Family("ConvNextModel", _IMAGENET),
     "dinov2": _Family("Dinov2Model", _IMAGENET),
     "dinov2_with_registers": _Family("Dinov2WithRegistersModel", _IMAGENET),

@@ -30,12 +30,9 @@ class CAM(nn.Module):
 
         M[k,n] = w_k·x_n            z_k = mean_n M[k,n] + b_k
 
-    A LayerNorm, RMSNorm or BatchNorm between the pooling and the classifier is applied to each
-    x_n with the statistics of the pooled vector, so the second equation still holds. It is checked
-    numerically here, once, and a model for which it fails is refused.
-
-    The maps are ordinary differentiable tensors, in at least float32. The model is neither copied
-    nor changed, and runs in the mode it is in: call `eval()` before looking at maps.
+    A norm after the pooling is applied to each x_n with the statistics of the pooled vector, so the
+    second equation still holds. The maps are differentiable, and in at least float32. The model is
+    neither copied nor changed, and runs in the mode it is in: call `eval()` before looking at maps.
 
     Args:
         model: A timm model with its classifier.
@@ -45,8 +42,7 @@ class CAM(nn.Module):
     Raises:
         ValueError: If the model has no exact CAM, as with a class token, max pooling or a hidden
             layer after the pooling.
-        RuntimeError: When called while dropout in the head is active, since no map then gives the
-            logits.
+        RuntimeError: When called while dropout in the head is active.
 
     Examples:
         >>> import timm, torch
