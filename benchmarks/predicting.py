@@ -223,8 +223,10 @@ def main() -> None:
         for device in DEVICES:
             setting = Setting(small_photos, camera_photos, scratch, device, args.rounds)
             print(f"\n{describe(device)}; camera photos of {megabytes:.1f} MB\n")
-            print(table_head("Work", "Baseline", "Speed-up", "By CPU time", "ms, ours / baseline"))
-            for part in (part for key, part in SPEEDS.items() if key in (args.only or SPEEDS)):
+            parts = [part for key, part in SPEEDS.items() if key in (args.only or SPEEDS)]
+            if parts:
+                print(table_head("Work", "Baseline", "Speed-up", "By CPU time", "ms a photo"))
+            for part in parts:
                 for row in part(setting):
                     print(table_row(row), flush=True)
             if "memory" in (args.only or ["memory"]):

@@ -38,7 +38,7 @@ class ReadPhoto:
     """
 
     channels: int = 3
-    value_range: Range | None = None  # old pickles
+    value_range: Range | None = None
 
     def __post_init__(self) -> None:
         if self.channels not in _MODES:

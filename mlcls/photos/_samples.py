@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 FULL = 65535
 
+_FORMATS = ("PNG", "PPM", "TIFF")
 # A tile's layout, such as "RGB;16B", ends in its byte order: big, little or native.
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
@@ -21,7 +22,7 @@ TiffImagePlugin.OPEN_INFO.setdefault((b"MM", 0, (1,), 1, (16,), ()), ("I;16B", "
 
 def mend_decoding(image: Image.Image) -> None:
     """Put right how Pillow is about to decode four kinds of file."""
-    if not isinstance(image, ImageFile.ImageFile) or not image.tile:
+    if not isinstance(image, ImageFile.ImageFile) or image.format not in _FORMATS or not image.tile:
         return
     first, layout = image.tile[0], _layout(image.tile[0])
     if layout in ("L;2", "L;4") and "transparency" in image.info:  # It scales the pixels alone.
@@ -36,7 +37,7 @@ def mend_decoding(image: Image.Image) -> None:
 
 
 def is_deep_colour(image: Image.Image) -> bool:
-    if image.mode not in ("RGB", "RGBA") or image.format not in ("PNG", "PPM", "TIFF"):
+    if image.mode not in ("RGB", "RGBA") or image.format not in _FORMATS:
         return False
     bits = tiff_tag(image, Tag.BitsPerSample)
     return bits == 16 or any(";16" in _layout(tile) for tile in getattr(image, "tile", ()))
@@ -44,7 +45,7 @@ def is_deep_colour(image: Image.Image) -> bool:
 
 def is_scaled_by_pillow(image: Image.Image) -> bool:
     """Whether this is an undecoded PGM file whose maxval declares a depth."""
-    tiles = getattr(image, "tile", ())
+    tiles = getattr(image, "tile", ()) if image.format == "PPM" else ()
     return any(tile.codec_name.startswith("ppm") and tile.args[-1] != FULL for tile in tiles)
 
 
