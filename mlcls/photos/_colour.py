@@ -22,8 +22,9 @@ def in_srgb(image: Image.Image) -> Image.Image:
     if image.mode != mode:
         image = image.convert(mode)
     if isinstance(profile, bytes):
-        if mode == "RGB" and profile[16:20] == b"GRAY" and not np.ptp(image, axis=2).any():
-            image = image.convert("L")  # Pillow widens some grey files, and keeps their profile.
+        # Pillow widens some grey files to RGB, and keeps their profile.
+        if mode == "RGB" and profile[16:20] == b"GRAY" and not np.diff(np.asarray(image)).any():
+            image = image.convert("L")
         if conversion := _to_srgb(profile, image.mode):
             image = conversion(image)
     if alpha is not None:  # The colours under transparent pixels are arbitrary.

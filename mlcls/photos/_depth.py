@@ -26,7 +26,7 @@ def eight_bit(image: Image.Image, stated: Range | None) -> Image.Image:
         stated = (0, FULL)
     declared, transparent = _samples.declared_white(image), image.info.get("transparency")
     low = _samples.low_bytes(image) if colour else None
-    values = np.atleast_3d(image)
+    values = np.atleast_3d(np.asarray(image))
     if colour:
         is_full = int(values[..., :3].max()) << 8 > (declared or FULL // 4)
         if transparent is None and (stated == (0, FULL) if stated else is_full):

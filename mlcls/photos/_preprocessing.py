@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -116,7 +116,7 @@ class Preprocessing:
             augment: Changes the upright photo at its full size, before the resizing. Without it,
                 a large JPEG is decoded at a reduced scale.
         """
-        options = {"mean": self.mean, "std": self.std, **self.resizing}
+        options: dict[str, Any] = {"mean": self.mean, "std": self.std, **self.resizing}
         steps = create_transform(self.input_size, **options).transforms
         if augment is None:
             return _Transform(self, [self._reader(), *steps])
@@ -130,7 +130,8 @@ class Preprocessing:
     def frame(self, photo: Photo) -> Framed:
         """All but the normalisation, which `normalize` does for a batch on any device."""
         resized, size = self._resized(photo)
-        cropped = center_crop_or_pad(resized, list(self.input_size[1:]), self.fill)
+        sides = list(self.input_size[1:])
+        cropped = center_crop_or_pad(resized, sides, self.fill)  # type: ignore[arg-type]
         pixels = torch.from_numpy(np.atleast_3d(np.array(cropped)))
         return Framed(pixels, size[::-1], resized.size[::-1])
 

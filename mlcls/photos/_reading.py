@@ -59,9 +59,8 @@ class ReadPhoto:
             is_large = image.width * image.height > _SMALL
             if image.format == "JPEG" and is_large and resample != Image.Resampling.NEAREST:
                 orientation = _orientation(image)
-                axes = slice(None, None, -1 if orientation >= 5 else 1)
-                size = image.size[axes]
-                width, height = _checked(size_for(size))[axes]
+                size = _turned(image.size, orientation)
+                width, height = _turned(_checked(size_for(size)), orientation)
                 if draft := image.draft(None, (round(_ROOM * width), round(_ROOM * height))):
                     # The box leaves out what the decoder adds to complete its last pixels.
                     small = self._decoded(image).resize((width, height), resample, box=draft[1])
@@ -87,6 +86,10 @@ def _orientation(image: Image.Image) -> int:
     except Exception:  # A viewer shows the picture, whatever is wrong with its EXIF.
         return 1
     return int(orientation) if orientation in _TURNS else 1
+
+
+def _turned(size: Size, orientation: int) -> Size:
+    return size[::-1] if orientation >= 5 else size
 
 
 def _upright(picture: Image.Image, orientation: int) -> Image.Image:
