@@ -16,6 +16,8 @@ _NO_ID = (
 
 def with_ids(sheet: Sheet, id: str | None, used: list[int]) -> tuple[Sheet, list[str], np.ndarray]:
     """The rows that are not blank, the ids as they appear, and the number of each row's id."""
+    from pandas import factorize
+
     header, cells = sheet.header, sheet.cells
     filled = (i for i, name in enumerate(header) if name or any(map(text_of, cells[i])))
     column = next(filled) if id is None else sheet.position(name_of(id))
@@ -35,22 +37,32 @@ def with_ids(sheet: Sheet, id: str | None, used: list[int]) -> tuple[Sheet, list
             raise sheet.error(row, column, "expected an id; fill it in, or name the ids with id=")
         if NO_ID.fullmatch(text):
             raise sheet.error(row, column, _NO_ID.format(text, "put an apostrophe before it"))
-    ids, numbers, of_text = list[str](), {"": -1}, []
-    for text in map(unescaped, texts):
-        # `a.jpg` and `./a.jpg` are one image, under the spelling that comes first.
-        key = normpath(text.replace("\\", "/")) if "/" in text or "\\" in text else text
-        of_text.append(numbers.setdefault(key, len(ids)))
-        if of_text[-1] == len(ids):
-            ids.append(text)
-    if not ids:
+    # `a.jpg` and `./a.jpg` are one image, under the spelling that comes first.
+    texts = [unescaped(t) for t in texts]
+    paths = [normpath(t.replace("\\", "/")) if "/" in t or "\\" in t else t or None for t in texts]
+    numbers, _ = factorize(np.array(paths, object))
+    _, firsts = np.unique(numbers, return_index=True)
+    if not (ids := [texts[first] for first in firsts.tolist() if texts[first]]):
         raise ValueError(f"{sheet.name}: expected rows under the header, got none")
-    images = np.array(of_text)[codes]
+    images = numbers[codes]
     cells, images = (each[images >= 0] if images.min() < 0 else each for each in (cells, images))
     sheet = sheet._replace(cells=cells, id_column=column)
+    if id is None:
+        _check_choice(sheet, column, used, ids, images)
 
-    # The first column holds the ids only if no other has a better claim.
+    # A total in any language is text below file names or numbers, with no label beside it.
+    last = f"{ids[-1]},{text_of(cells[used[0]].iloc[-1])}"
+    is_bare = len(ids) > 3 and re.fullmatch(r"[^\d.,]+,([2-9]|\d\d+)?", last)
+    if is_bare and all(re.search(r"[\d.]", other) for other in ids[:-1]):
+        raise sheet.error(-1, column, _NO_ID.format(ids[-1], "move it up"))
+    return sheet, ids, images
+
+
+def _check_choice(sheet: Sheet, column: int, used: list, ids: list, images: np.ndarray) -> None:
+    """The first column holds the ids only if no other has a better claim."""
+    header = sheet.header
     ask = f"pass id= with the column of ids, or id={header[column]!r} if it is this one"
-    for other in sorted(set(range(column + 1, len(header))) - set(used)) if id is None else []:
+    for other in sorted(set(range(column + 1, len(header))) - set(used)):
         if re.fullmatch(r"(Unnamed: \d+)?", header[column]) and all(map(str.isdecimal, ids)):
             raise ValueError(f"{sheet.name}: expected ids first, got row numbers; {ask}")
         codes, values = sheet.distinct(other) if len(ids) < len(images) else (images, [])
@@ -60,10 +72,3 @@ def with_ids(sheet: Sheet, id: str | None, used: list[int]) -> tuple[Sheet, list
                 f"{sheet.name}: expected ids first, got {header[column]!r} with {len(ids):,} "
                 f"values, where {header[other]!r} has {len(values):,}; {ask}"
             )
-
-    # A total in any language is text below file names or numbers, with no label beside it.
-    last = f"{ids[-1]},{text_of(cells[used[0]].iloc[-1])}"
-    is_bare = len(ids) > 3 and re.fullmatch(r"[^\d.,]+,([2-9]|\d\d+)?", last)
-    if is_bare and all(re.search(r"[\d.]", other) for other in ids[:-1]):
-        raise sheet.error(-1, column, _NO_ID.format(ids[-1], "move it up"))
-    return sheet, ids, images

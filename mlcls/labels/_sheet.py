@@ -42,7 +42,7 @@ class Sheet(NamedTuple):
     def distinct(self, column: int) -> tuple[np.ndarray, list]:
         """Which of a column's distinct cells each row has, and those, so as to judge each once."""
         try:
-            codes, cells = self.cells[column].factorize(use_na_sentinel=False)
+            codes, cells = self.cells[column].array.factorize(use_na_sentinel=False)
         except (TypeError, NotImplementedError):  # A list has no hash.
             codes, cells = np.arange(len(self.cells)), self.cells[column]
         return codes, cells.tolist()
@@ -152,7 +152,7 @@ def _from_text(path: Path, named: list[str], coded: list[str], encoding: str) ->
             skipinitialspace=True,
             na_filter=False,
             low_memory=False,
-            chunksize=1 + 3_000_000 // len(header),
+            chunksize=1 + 4_000_000 // len(header),
         )
         cells = pandas.concat(chunks)
     return Sheet(str(path), header, cells.set_axis(np.flatnonzero(is_kept) + above + 1))
@@ -170,16 +170,18 @@ def _checked_rows(
     path: Path, lines: Iterator[str], delimiter: str, width: int, first: int
 ) -> Iterator[bool]:
     """Whether each row holds cells. Pandas would pad a short row, and follow a stray quote."""
-    held: list[str] = []  # Only a line with a quote needs the reader, which may take more lines.
+    held: list[str] = []  # Most lines need no reader. It takes further ones inside quotes.
     fed = iter(lambda: held.pop() if held else next(lines, ""), "")
     reader = csv.reader(fed, delimiter=delimiter, skipinitialspace=True)
     for row, line in enumerate(lines, first):
-        held[:] = [line]
-        cells = next(reader) if '"' in line else []
-        if (len(cells) or line.count(delimiter) + 1) == width and "\n" not in "".join(cells):
+        if '"' not in line and line.count(delimiter) == width - 1:
             yield True
             continue
-        cells = cells or line.split(delimiter)
+        held.append(line)
+        before, cells = reader.line_num, next(reader)
+        if len(cells) == width and reader.line_num == before + 1:
+            yield True
+            continue
         spanned = [part for part in delimiter.join(cells).split("\n") if part.strip()]
         if len(spanned) > 1 and all(part.count(delimiter) >= width - 1 for part in spanned):
             raise ValueError(

@@ -37,16 +37,12 @@ def conceptnet_graph(
     ```
 
     Every assertion counts once, whatever its relation, direction and weight. A label matches a
-    whole term in any sense: `cat` matches `/c/en/cat` and `/c/en/cat/n/wn/animal`, but neither
-    `/c/en/cat_food` nor `/c/ro/cat`. Labels with the same term get the same neighbours, and no
-    edge between them. The input is streamed, so memory does not grow with it.
+    whole term in any sense. The input is streamed, so memory does not grow with it.
 
     Args:
         path: ConceptNet's assertions file, plain or `.gz`. Or any iterable of `(head, tail)`
             pairs, written as phrases or as ConceptNet URIs.
-        class_names: The K class names. Letter case does not matter, and a space, a hyphen and an
-            underscore are alike. A name that no assertion holds is tried as ConceptNet would write
-            it, without punctuation and English articles: `St. Bernard` finds `st_bernard`.
+        class_names: The K class names. Letter case and punctuation need not match.
         aliases: The phrase to look up in place of a name, such as `{"tvmonitor": "television"}`.
         language: The language in which URIs are matched.
         progress: Show a progress bar.

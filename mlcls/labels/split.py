@@ -170,7 +170,7 @@ def _exchange(
     best, least, tries, every = part_of.copy(), np.inf, 0, slice(None)
     while len(held) > 1 and (tries := tries + 1) <= (_POLISH if least < _ABSENT else _PATIENCE):
         if (cost := costs(every, held, every)).sum() < least:
-            tries *= cost.sum() > least - _ABSENT / 2
+            tries = 0 if cost.sum() < least - _ABSENT / 2 else tries  # A fault was mended.
             best, least = part_of.copy(), cost.sum()
         # Work on a class that is badly shared. A fault may be past mending, so others get turns.
         chances = (np.ptp(held - wanted, axis=0) - 1).clip(min=0) ** 2 / (wanted.sum(0) + 1)
@@ -184,10 +184,8 @@ def _exchange(
 
         given, returned = some(giver, holders[column]), some(taker, holders[-1])
         # A last row of zeros stands for no group.
-        gain, loss = (
-            np.vstack([counts[each], np.zeros_like(counts[0])]) for each in (given, returned)
-        )
-        columns = np.flatnonzero(gain.any(0) | loss.any(0))
+        gain, loss = (np.pad(counts[each], [(0, 1), (0, 0)]) for each in (given, returned))
+        columns = np.append(np.flatnonzero((gain.any(0) | loss.any(0))[:-1]), -1)
         change = gain[:, None, columns] - loss[:, columns]
         after = costs(taker, held[taker, columns] + change, columns)
         after += costs(giver, held[giver, columns] - change, columns)

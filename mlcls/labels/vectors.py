@@ -27,10 +27,7 @@ def word_vectors(
     """Look up label vectors in a GloVe, word2vec, fastText or Numberbatch text file.
 
     A name gets the vector of its whole phrase if the file has it (`hot dog`, `hot_dog` or
-    `hot-dog`), and else the mean of its words. A missing word with hyphens is in turn the mean of
-    its parts. Punctuation is dropped where the file lacks the spelling with it, so `St. Bernard`
-    finds `st_bernard`. The name's own letter case is preferred, then lower case, then the file's
-    first spelling. The file is streamed, so memory does not grow with it.
+    `hot-dog`), and else the mean of its words. The file is streamed, so memory does not grow.
 
     Args:
         path: A UTF-8 file, plain or `.gz`, with a token and its E numbers on each line. A first

@@ -52,6 +52,12 @@ def test_finds_a_planted_split_in_which_every_class_is_everywhere(seed):
         assert targets[part].any(0).all()
 
 
+@given(st.integers(0, 1000))
+def test_no_part_stays_empty_when_every_class_is_rare(seed):
+    parts = stratified_split(torch.eye(4), [0.7, 0.1, 0.1, 0.1], seed=seed)
+    assert [len(part) for part in parts] == [1] * 4
+
+
 def test_ends_where_no_split_has_every_class_everywhere():
     triangle = torch.tensor([[1, 1, 0], [0, 1, 1], [1, 0, 1]])
     assert sorted(map(len, stratified_split(triangle, [0.5, 0.5]))) == [1, 2]
