@@ -13,8 +13,6 @@ from torch import Tensor, nn
 from mlcls.inference._decisions import Decisions
 from mlcls.photos import Preprocessing
 
-_MAX_BYTES = 2**31  # of a protobuf message
-
 
 class _Tagger(nn.Module):
     def __init__(
@@ -40,7 +38,8 @@ def export_onnx(
     path = Path(os.path.realpath(path))
     if path.is_dir():
         raise IsADirectoryError(f"expected the path of a file, such as {path / 'model.onnx'}")
-    if (size := 4 * sum(tensor.numel() for tensor in _tensors(classify))) >= _MAX_BYTES:
+    size = 4 * sum(tensor.numel() for tensor in [*classify.parameters(), *classify.buffers()])
+    if size >= 2**31:
         raise ValueError(
             f"expected less than the 2 GiB of weights that one ONNX file holds, got "
             f"{size / 2**30:.1f}; torch.onnx.export(model.logits_only(), ...) writes them beside it"
@@ -66,14 +65,10 @@ def export_onnx(
         draft.replace(path)
 
 
-def _tensors(module: nn.Module) -> list[Tensor]:
-    return [*module.parameters(), *module.buffers()]
-
-
 def _in_float32_on_cpu(module: nn.Module) -> nn.Module:
     """A copy that takes no room on a GPU, and shares the weights that need no conversion."""
     converted = {}
-    for tensor in _tensors(module):
+    for tensor in [*module.parameters(), *module.buffers()]:
         dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
         value = tensor.detach().to("cpu", dtype).contiguous()
         if isinstance(tensor, nn.Parameter):

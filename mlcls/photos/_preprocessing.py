@@ -40,17 +40,8 @@ class Framed(NamedTuple):
 class Preprocessing:
     """The size, resizing and normalisation of a model's photos.
 
-    The default keeps the whole photo, since a crop can cut a label off.
-
-    Args:
-        input_size: `(C, H, W)`, with sides of at most 8,192.
-        mean: What to subtract from each channel, for values in [0, 1].
-        std: What to divide each channel by.
-        interpolation: As in timm's `create_transform`.
-        crop_pct: The same.
-        crop_mode: The same.
-        value_range: The values of black and white in files of more than 8 bits, such as
-            `(0, 4095)`. Without it, each file's own bit depth gives them.
+    The default keeps the whole photo, since a crop can cut a label off. The fields are those of
+    timm's `create_transform`, and `value_range`: black and white in files of more than 8 bits.
     """
 
     input_size: tuple[int, int, int]
@@ -110,12 +101,7 @@ class Preprocessing:
         return colour * (self.input_size[0] // len(colour))
 
     def transform(self, augment: Callable[[Image.Image], Image.Image] | None = None) -> Compose:
-        """From a path or a PIL image to a `(C, H, W)` tensor.
-
-        Args:
-            augment: Changes the upright photo at its full size, before the resizing. Without it,
-                a large JPEG is decoded at a reduced scale.
-        """
+        """From a photo to a `(C, H, W)` tensor. `augment` gets it upright, at its full size."""
         options: dict[str, Any] = {"mean": self.mean, "std": self.std, **self.resizing}
         steps = create_transform(self.input_size, **options).transforms
         if augment is None:

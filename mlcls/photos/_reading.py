@@ -30,12 +30,7 @@ _SMALL, _ROOM = 1024 * 1024, 1.6
 
 @dataclass
 class ReadPhoto:
-    """From a path or a PIL image to a new, upright picture in sRGB or grey, at its full size.
-
-    Args:
-        channels: 1 or 3.
-        value_range: The values of black and white in files of more than 8 bits.
-    """
+    """From a path or a PIL image to a new, upright picture in sRGB or grey, at its full size."""
 
     channels: int = 3
     value_range: Range | None = None

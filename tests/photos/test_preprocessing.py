@@ -56,8 +56,8 @@ def test_a_small_jpeg_is_decoded_in_full(written):
 
 @pytest.fixture(scope="module")
 def large():
-    """Sides that no scale divides, and edges that would show a shift of a fraction of a pixel."""
-    return np.asarray(noise(37, 25).resize((1281, 833), Image.Resampling.NEAREST))
+    """Sides that no scale divides, and edges that a shift by half a pixel moves by 4 levels."""
+    return np.asarray(noise(37, 25).resize((1281, 833), Image.Resampling.NEAREST)) // 3 + 100
 
 
 @pytest.mark.parametrize("orientation", STORED)
