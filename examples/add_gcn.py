@@ -2,7 +2,8 @@
 
     python examples/add_gcn.py --photos photos --table tags.csv
 
-The table has the columns `image` and `tags`, as in `a.jpg,cat|dog`. A fifth of it is held out.
+The table has the columns `image` and `tags`, as in `a.jpg,cat|dog`.
+Its column `split`, if it has one, says which photos are for `train`, `val` and `test`.
 """
 
 import argparse
@@ -47,10 +48,9 @@ def main(arguments: list[str] | None = None) -> None:
     args = parser.parse_args(arguments)
     torch.manual_seed(0)
 
-    ids, names, targets = mlcls.labels.read_table(
-        args.table, id="image", tags="tags", separator="|"
-    )
-    train_rows, held_out = mlcls.labels.stratified_split(targets, [0.8, 0.2])
+    table = mlcls.labels.read_table(args.table, id="image", tags="tags", separator="|")
+    ids, names, targets = table
+    train_rows, val_rows, test_rows = table.split()
     model = mlcls.create_model(
         args.backbone,
         "add_gcn",
@@ -86,9 +86,10 @@ def main(arguments: list[str] | None = None) -> None:
             total += loss.detach()
         print(f"epoch {epoch + 1}: loss {total / len(loader):.3f}")
 
-    logits = model.predict_logits([files[row] for row in held_out])
-    print(mlcls.metrics.multilabel_metrics(logits, targets[held_out]))
-    model.tune_decisions(logits, targets[held_out])
+    logits = model.predict_logits([files[row] for row in test_rows])
+    print(mlcls.metrics.multilabel_metrics(logits, targets[test_rows]))
+    logits = model.predict_logits([files[row] for row in val_rows])
+    model.tune_decisions(logits, targets[val_rows])
     model.save_pretrained(args.save)
 
 

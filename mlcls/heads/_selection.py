@@ -84,7 +84,12 @@ def select_classes(head: nn.Module, rows: Rows, **changes: Any) -> nn.Module:
         fresh, old = state[key], trained[key]
         state[key] = _take(old, fresh, axes[key], rows, count) if key in axes else old
         if isinstance(fresh, Tensor) and state[key].shape != fresh.shape:
-            raise _does_not_fit(changes) if key in decided else _undeclared(kind.name, key)
+            if key in decided:
+                raise _does_not_fit(changes)
+            raise ValueError(
+                f"expected the class_axes of {kind.name} to give each axis of {key!r} that grows "
+                f"with the classes; mend them, {_START_ANEW}"
+            )
     selected.load_state_dict(state)
     for key, parameter in parameters.items():
         parameter.requires_grad_(head.get_parameter(key).requires_grad)
@@ -95,26 +100,21 @@ def _option(
     name: str, old: object, axes: Axes, rows: Rows, defaults: Options, changes: Options
 ) -> object:
     """An option in the new order. A new class gets the default number, or no edges in a graph."""
-    if not (old.ndim if isinstance(old, Tensor) else isinstance(old, list | tuple)):
+    if not (isinstance(old, list | tuple) or (isinstance(old, Tensor) and old.ndim)):
         return old
-    default = defaults.get(name)
-    fill = default if isinstance(default, int | float) else 0
-    has_fill = isinstance(old, Tensor) and (fill is default or isinstance(axes, tuple))
+    axes, default = (axes,) if isinstance(axes, int) else axes, defaults.get(name)
+    is_number = isinstance(default, int | float)
+    has_fill = isinstance(old, Tensor) and (is_number or len(axes) > 1)
     if None in rows and not has_fill and name not in changes:
         raise ValueError(
             f"expected {name} for the added classes, since the head was built with them; pass "
             f"{name}= with a value for each of the {len(rows)} classes, in their new order"
         )
     if not isinstance(old, Tensor):
-        assert isinstance(old, list | tuple)
-        return changes[name] if name in changes else [old[row or 0] for row in rows]
-    for axis in (axes,) if isinstance(axes, int) else axes:
-        filler = torch.full_like(old.narrow(axis, 0, 1), fill)
-        index = [old.shape[axis] if row is None else row for row in rows]
-        old = torch.cat([old, filler], dim=axis).index_select(
-            axis, torch.tensor(index, device="cpu")
-        )
-    return old
+        return changes.get(name, [old[row or 0] for row in rows])
+    shape = [len(rows) if axis in axes else size for axis, size in enumerate(old.shape)]
+    fresh = old.new_full(shape, defaults[name] if is_number else 0)
+    return _take(old, fresh, axes, rows, old.shape[axes[0]])
 
 
 def _take(trained: Tensor, fresh: Tensor, axes: Axes, rows: Rows, count: int) -> Tensor:
@@ -149,11 +149,4 @@ def _does_not_fit(changes: Options) -> ValueError:
         f"expected options that fit the saved head's weights, but {', '.join(changes)} "
         "would change them; for a new head, load the model and call "
         "create_model(model.backbone, ...)"
-    )
-
-
-def _undeclared(name: str, key: str) -> ValueError:
-    return ValueError(
-        f"expected the class_axes of {name} to give each axis of {key!r} that grows with the "
-        f"classes; mend them, {_START_ANEW}"
     )

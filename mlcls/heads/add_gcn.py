@@ -64,7 +64,6 @@ class ADDGCNHead(nn.Module):
         z[k] = (max_n S[k,n] + q[k]·Z[k] + r[k]) / 2
 
     Args:
-        in_channels: D, the width of the features.
         num_classes: K, at most 32,768. Time and memory grow with K².
         width: Of the class vectors. Defaults to 256, or to the authors' 1024 with `official`.
         graphs: The paper's ablation: both graphs in either order, one alone, both in parallel
@@ -126,6 +125,8 @@ class ADDGCNHead(nn.Module):
             self.static = StaticGraphConv(width, num_classes)
         if graphs not in ("static", "none"):
             self.dynamic = DynamicGraphConv(width, num_classes, official=official)
+            if self.gated:  # The other form's state dict must not load as if it were this one's.
+                self.register_buffer("gated_form", torch.ones(()))
         node_width = 2 * width if graphs == "concat" else width
         self.classifier = ClassWiseLinear(node_width, num_classes, prior)
 

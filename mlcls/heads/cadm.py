@@ -43,8 +43,6 @@ class CADMHead(nn.Module):
     `head.embed.requires_grad_(False)` before wrapping the model in DDP.
 
     Args:
-        in_channels: D, the width of the features.
-        num_classes: K.
         grid: The side to which maps are resampled, so that any input size works.
         hidden: The width between FC₁ and FC₂.
         vector_size: E, the width of the label vectors.

@@ -48,8 +48,6 @@ class CSRAHead(nn.Module):
         z[k]   = mean_n S[k,n] + λ Σ_n softmax_n(T·S[k,n])·S[k,n]
 
     Args:
-        in_channels: D, the width of the features.
-        num_classes: K.
         num_heads: 1, 2, 4, 6 or 8, with the paper's temperatures, of which the last takes the
             maximum when there are several.
         residual_weight: λ. The paper has 0.1 on VOC and 0.5 on COCO.

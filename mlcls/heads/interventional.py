@@ -41,8 +41,6 @@ class InterventionalHead(nn.Module):
         logits = z − z̄
 
     Args:
-        in_channels: D, the width of the features.
-        num_classes: K.
         num_maps: M, the number of parts.
         intervention: `"random"`, `"constant"`, `"shuffle"` or `"reverse"`.
         scale: Multiplies the unit vector before the classifier.

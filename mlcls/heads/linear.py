@@ -31,8 +31,6 @@ class LinearHead(nn.Module):
     trunk that gives only a map, it is that map's mean.
 
     Args:
-        in_channels: E, the width of the embedding.
-        num_classes: K.
         dropout: On the embedding.
         prior: The share of images with a label, as one number or one per class.
 

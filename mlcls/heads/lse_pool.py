@@ -39,8 +39,6 @@ class LSEPoolHead(nn.Module):
         z[k]   = log(mean_n exp(T·S[k,n])) / T + b[k]
 
     Args:
-        in_channels: D, the width of the features.
-        num_classes: K.
         temperature: T. Near 0 the pooling is the mean, and it nears the maximum as T grows.
         context: `False` leaves v out, so that each score depends on its own position alone.
         dropout: The share of feature channels dropped.

@@ -51,8 +51,6 @@ class MLDecoderHead(nn.Module):
     No parameter then belongs to a class, so `forward` can score labels that it never trained on.
 
     Args:
-        in_channels: D, the width of the features.
-        num_classes: K.
         label_vectors: (K, E), such as word vectors.
         num_queries: The most queries to use. Defaults to 100, or to K with `label_vectors`.
         width: Of tokens and queries. The paper has 768.

@@ -41,7 +41,6 @@ class MLGCNHead(nn.Module):
         z = W·max_n x[n] + b
 
     Args:
-        in_channels: D, the width of the features.
         num_classes: K, at most 32,768. Time and memory grow with K².
         graph: G, (K, K), as `cooccurrence_graph` gives it. Without one, labels have no edges.
         label_vectors: e, (K, E). Without them, they are learnt.

@@ -25,7 +25,8 @@ class MLADGOutput(NamedTuple):
     Attributes:
         logits: (B, K).
         maps: (B, K, H, W), the class maps S, on the last stage's grid and without dropout.
-        adjacency: (B, K, K), the last graph attention, averaged over its heads. Rows receive.
+        adjacency: (B, K, K), the last graph attention, averaged over its heads. Rows receive. It
+            is the label graph, reweighted for each image, and does not show what is present.
     """
 
     logits: Tensor
@@ -45,6 +46,7 @@ class MLADGOutput(NamedTuple):
         "classifier.weight": 0,
         "classifier.bias": 0,
     },
+    upgrade=lambda options: {"width": 512} | options,
 )
 class MLADGHead(nn.Module):
     """`mladg`: evidence from several stages, passed between labels by graph attention.
@@ -99,7 +101,7 @@ class MLADGHead(nn.Module):
         *,
         graph: Tensor | None = None,
         label_vectors: Tensor | None = None,
-        width: int = 512,
+        width: int = 256,
         node_width: int = 128,
         num_heads: int = 4,
         depth: int = 2,

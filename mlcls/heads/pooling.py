@@ -58,8 +58,6 @@ class AvgPoolHead(_PoolingHead):
         z[k] = w[k]·mean_n x[n] + b[k]
 
     Args:
-        in_channels: D, the width of the features.
-        num_classes: K.
         dropout: On the pooled features.
         prior: The share of images with a label, as one number or one per class. The bias starts at
             its logit.

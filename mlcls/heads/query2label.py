@@ -35,8 +35,6 @@ class Query2LabelHead(nn.Module):
         z[k] = q[k]·LayerNorm(h[k]) + r[k]
 
     Args:
-        in_channels: D, the width of the features.
-        num_classes: K.
         width: Of tokens and queries, a multiple of 4. The paper has 2048.
         num_heads: Of the attention.
         hidden: The width of the feed-forward blocks.

@@ -16,8 +16,6 @@ class ClassActivationMap(nn.Module):
         M[k,n] = w[k]·x[n]
 
     Args:
-        channels: D, the width of the features.
-        num_classes: K.
         detach_weight: Send the maps' gradient to the features only, as the authors of attention
             consistency do. `weight` must then be trained through some other path.
 

@@ -19,10 +19,6 @@ class ClassAttention(nn.Module):
         a[k,n] = γ[k]·(S[k,n] − mean_n S) / sqrt(var_n S + 1e-5) + β[k]
         x[k]   = (1/N) Σ_n a[k,n]·v[n]
 
-    Args:
-        channels: C, the width of the features.
-        num_classes: K.
-
     Shapes:
         features (B, C, H, W) → nodes (B, K, C), maps (B, K, H, W), which are S
 
@@ -59,7 +55,6 @@ class LabelGuidedAttention(nn.Module):
     The floor lets h fade to zero for a label that resembles no position.
 
     Args:
-        channels: C, the width of the features.
         vector_size: E, the width of the label vectors.
 
     Shapes:

@@ -20,7 +20,6 @@ def prior_bias(prior: Prior, num_classes: int) -> nn.Parameter:
 
     Args:
         prior: The share of images that have a label, as one number or one per class.
-        num_classes: K.
 
     Examples:
         >>> prior_bias([0.5, 0.25], 2).sigmoid().tolist()
@@ -44,8 +43,6 @@ class ClassWiseLinear(nn.Module):
         z[k] = q[k]·node[k] + r[k]
 
     Args:
-        channels: C, the width of the nodes.
-        num_classes: K.
         prior: The share of images that have a label, as one number or one per class.
 
     Shapes:

@@ -26,7 +26,6 @@ class GraphAttention(nn.Module):
     the caller applies the activation.
 
     Args:
-        channels: C, the width of the nodes.
         out_channels: The width of all heads together. Defaults to `channels`.
         num_heads: Must divide `out_channels`.
         v2: Use GATv2's score, which holds B·K²·`out_channels` values instead of B·K²·`num_heads`.

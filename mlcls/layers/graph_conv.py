@@ -19,7 +19,6 @@ class StaticGraphConv(nn.Module):
         update = lrelu(lrelu(A V) Wᵀ + b)
 
     Args:
-        channels: C, the width of the nodes.
         num_classes: K, at most 32,768, since `adjacency` has K² weights.
 
     Shapes:
@@ -65,7 +64,6 @@ class DynamicGraphConv(nn.Module):
         E[k,j] = softmax_j(log σ(e[k,j] / √(2C)) + log σ(s[j]))
 
     Args:
-        channels: C, the width of the nodes.
         num_classes: K, at most 32,768, since every image gets K² edges.
         official: Use BatchNorm and do not divide by K, as the authors do. That form cannot train
             on a batch of one image.

@@ -31,7 +31,6 @@ class InterventionalAttention(nn.Module):
     Ā carries no gradient, since an intervention cuts its link to the image.
 
     Args:
-        channels: D, the width of the features.
         num_maps: M, the number of parts.
         intervention: See the table.
 

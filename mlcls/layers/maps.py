@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor, nn
 
 
@@ -21,12 +22,8 @@ def output_maps(
     if not with_maps:
         like = features if isinstance(features, Tensor) else features[-1]
         return like.new_zeros(like.shape[0], 0, *like.shape[2:])
-    if owner.detach_weight:
+    if owner.detach_weight and torch.is_grad_enabled():
         return score(features, *(w if w is None else w.detach() for w in weights))
-    if reuse is None or _drops(owner.get_submodule("dropout")):
-        return score(features, *weights)
-    return reuse
-
-
-def _drops(dropout: nn.Module) -> bool:
-    return dropout.training and getattr(dropout, "p", 0) > 0
+    dropout = getattr(owner, "dropout", owner)
+    drops = dropout.training and getattr(dropout, "p", 0) > 0
+    return score(features, *weights) if reuse is None or drops else reuse

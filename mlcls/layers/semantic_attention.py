@@ -17,7 +17,6 @@ class SemanticAttention(nn.Module):
         V[k] = Σ_n a[k,n]·(W x[n] + b)        a[k,n] = σ(S[k,n]) / Σ_m σ(S[k,m])
 
     Args:
-        channels: D, the width of the features.
         out_channels: C, the width of the class vectors.
         official: Take the authors' sum, a = σ(S), which grows with the number of positions.
 

@@ -64,6 +64,12 @@ def test_stable_add_gcn(graphs, gated):
             assert_close(out.logits[image, k], (maps[k].max() + graph_logit) / 2)
 
 
+def test_an_ungated_state_dict_does_not_load_into_the_gated_form():
+    ungated = create_head("add_gcn", 4, 3, gated=False).state_dict()
+    with pytest.raises(RuntimeError, match="gated_form"):
+        create_head("add_gcn", 4, 3).load_state_dict(ungated)
+
+
 def label_gcn(head, adjacency, vectors):
     first, second = head.label_gcn.first.weight.T, head.label_gcn.second.weight.T
     return adjacency @ lrelu(adjacency @ vectors.double() @ first) @ second
