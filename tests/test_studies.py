@@ -11,7 +11,7 @@ ROWS = {
     "consistency": ["flip, augmentation | 2 |", "flip, maps, λ = 1 |", "flip, maps, λ = 0.1 |"],
     "consistency-levels": ["one view", "flip, features", "flip, labels"],
     "consistency-scale": ["flip and scale, augmentation", "flip and scale, maps"],
-    "cadm": ["BCE alone", "balanced", "summed"],
+    "cadm": ["BCE alone", "balanced"],
 }
 
 

@@ -14,6 +14,7 @@ from benchmarks.accuracy import (
     frozen_heads,
     graph_heads,
     imperfect_labels,
+    last_stage,
     localization,
     readings,
 )
@@ -28,8 +29,9 @@ STUDIES = {
     "consistency": (consistency.tables, ["pa100k"]),
     "consistency-levels": (consistency.level_tables, ["pa100k"]),
     "consistency-scale": (consistency.scale_tables, ["pa100k"]),
-    "cadm-frozen": (cadm.frozen_tables, ["ucmerced", "pa100k", "coco"]),
-    "cadm": (cadm.tables, ["ucmerced"]),
+    "consistency-voc": (last_stage.consistency_tables, ["VOCdevkit"]),
+    "cadm-frozen": (cadm.tables, ["ucmerced", "pa100k", "coco"]),
+    "cadm": (last_stage.cadm_tables, ["ucmerced"]),
     "birds": (birds.tables, ["birds"]),
     "localization": (localization.tables, ["VOCdevkit"]),
 }

@@ -1,4 +1,4 @@
-"""CADM with and without its label correlation loss, on photos that have many labels each."""
+"""CADM with and without its label correlation loss, on frozen features."""
 
 import argparse
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,6 @@ import torch
 import mlcls
 from benchmarks.accuracy.search import Run, search
 from benchmarks.accuracy.tables import map_table
-from benchmarks.accuracy.whole_network import Trial
 from examples.recipes.frozen import Features, cached_features, fit_head, frozen_settings, predict
 from examples.recipes.learning_rates import MULTI_LABEL, RESNET
 from examples.recipes.photos import read_tagged
@@ -25,7 +24,7 @@ STEPS = {
 LEARNING_RATE = MULTI_LABEL["cadm"][RESNET]
 
 
-def frozen_tables(options: argparse.Namespace) -> Iterator[str]:
+def tables(options: argparse.Namespace) -> Iterator[str]:
     args = frozen_settings(RESNET, options.cache, *options.common)
     for data in ("ucmerced", "pa100k", options.coco):
         splits, _ = read_tagged(options.data / data)
@@ -48,10 +47,3 @@ def frozen_table(splits: Sequence[Features], folder: Path, seeds: int) -> str:
         for name, step in STEPS.items()
     ]
     return map_table(f"CADM on frozen features of {folder.name}", results, results[0], test.targets)
-
-
-def tables(options: argparse.Namespace) -> Iterator[str]:
-    trial = Trial(options, "ucmerced", ["--lr", LEARNING_RATE])
-    build = partial(trial.create_model, "cadm")
-    results = [trial.result(name, build, step, options.seeds) for name, step in STEPS.items()]
-    yield map_table(f"CADM: {trial.title}", results, results[0], trial.splits["test"].targets)

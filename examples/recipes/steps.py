@@ -60,8 +60,12 @@ class ConsistencyStep:
 
     def __call__(self, model: nn.Module, images: Tensor, target: Tensor) -> Tensor:
         sizes = [images, SHRINK(images)] if self.scale else [images]
-        # One batch for each size, with the mirrored images in its second half.
-        outs = [model(torch.cat([batch, FLIP(batch)]) if self.flip else batch) for batch in sizes]
+        views = [torch.cat([batch, FLIP(batch)]) if self.flip else batch for batch in sizes]
+        return self.loss(model, views, target)
+
+    def loss(self, model: nn.Module, views: list[Tensor], target: Tensor) -> Tensor:
+        """`views` has one batch for each size, with the mirrored images in its second half."""
+        outs = [model(batch) for batch in views]
         if not hasattr(outs[0], "maps"):
             raise SystemExit("--consistency needs a head with class maps, such as avg_pool")
         target = target.repeat(2 if self.flip else 1, 1)
