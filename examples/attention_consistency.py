@@ -16,7 +16,7 @@ from torchvision.transforms import v2
 
 import mlcls
 from mlcls.losses import AttentionConsistencyLoss, WeightedBCELoss
-from mlcls.transforms import HorizontalFlip, Scale
+from mlcls.transforms import HorizontalFlip
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LEARNING_RATE = 1e-2
@@ -66,8 +66,8 @@ def main(arguments: list[str] | None = None) -> None:
     train = Subset(Photos(files, targets, model), train_rows)
     loader = DataLoader(train, args.batch_size, shuffle=True, num_workers=4 * (DEVICE == "cuda"))
 
-    flip, shrink = HorizontalFlip(), Scale(192 / 224)
-    flip_loss, scale_loss = AttentionConsistencyLoss(flip), AttentionConsistencyLoss(shrink)
+    flip = HorizontalFlip()
+    consistency = AttentionConsistencyLoss(flip)
     criterion = WeightedBCELoss(targets[train_rows].mean(dim=0)).to(DEVICE)
     groups = model.param_groups(LEARNING_RATE)
     optimizer = torch.optim.AdamW(groups)
@@ -82,12 +82,9 @@ def main(arguments: list[str] | None = None) -> None:
         for images, target in loader:
             images, target = images.to(DEVICE), target.to(DEVICE)
             with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
-                # Four views: two sizes, each with the mirrored photos in its second half.
-                views = torch.cat([images, flip(images)])
-                large, small = model(views), model(shrink(views))
-                loss = criterion(torch.cat([large.logits, small.logits]), target.repeat(4, 1))
-                mirrored = flip_loss(*large.maps.chunk(2)) + flip_loss(*small.maps.chunk(2))
-                loss = loss + CONSISTENCY_WEIGHT * (mirrored + scale_loss(large.maps, small.maps))
+                out = model(torch.cat([images, flip(images)]))
+                loss = criterion(out.logits, target.repeat(2, 1))
+                loss = loss + CONSISTENCY_WEIGHT * consistency(*out.maps.chunk(2))
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

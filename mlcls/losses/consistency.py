@@ -31,10 +31,6 @@ class AttentionConsistencyLoss(TargetLoss):
     loss that is *summed* over classes, as those of `mlcls.losses` are by default. Beside a mean
     over classes, the same balance is λ/K.
 
-    Two later forms serve maps that are to locate objects. Both take the absolute distance on the
-    positive labels: with `normalize` under a strong `Scale` (Wang et al., SEAM, CVPR 2020), and
-    under `Tile` (Jo and Yu, Puzzle-CAM, ICIP 2021).
-
     Args:
         transform: T, the transform that made the second view.
         distance: `"squared"`, as above, or `"absolute"`, the L1 distance.
@@ -54,11 +50,6 @@ class AttentionConsistencyLoss(TargetLoss):
         (tensor(0.), tensor(4.5000))
         >>> criterion(maps, maps, torch.tensor([[1, 0]]))  # the positive labels only
         tensor(9.)
-        >>> shapes_only = AttentionConsistencyLoss(
-        ...     HorizontalFlip(), distance="absolute", normalize=True
-        ... )
-        >>> shapes_only(maps, 5 * maps.flip(-1)), shapes_only(maps, maps)
-        (tensor(0.), tensor(0.5000))
     """
 
     def __init__(
