@@ -50,9 +50,14 @@ def test_the_study_found_them(title, backbone):
 
 
 def test_the_fine_grained_study_found_them():
-    baseline, *_, whole = first_table("accuracy", "The fine-grained recipe")
-    assert float(baseline["Learning rate"]) == FINE_GRAINED["avg_pool"]
-    assert float(whole["Learning rate"]) == FINE_GRAINED["interventional"]
+    found = re.search(
+        r"chose a learning rate of (\S+)\s+for `avg_pool`, and of (\S+)",
+        page("methods/interventional"),
+    )
+    assert [*map(float, found.groups())] == [
+        FINE_GRAINED["avg_pool"],
+        FINE_GRAINED["interventional"],
+    ]
 
 
 def test_the_baselines_page_gives_them():

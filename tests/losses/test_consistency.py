@@ -1,6 +1,8 @@
 import copy
 import math
 import pickle
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from mlcls.heads.registry import _HEADS
 from mlcls.losses import AttentionConsistencyLoss
 from mlcls.transforms import (
     Compose,
@@ -286,3 +289,11 @@ def test_bad_input_is_explained():
         AttentionConsistencyLoss(Tile())(maps, maps)
     with pytest.raises(ValueError, match="outside"):
         AttentionConsistencyLoss(FLIP, ignore_index=0)
+
+
+def test_the_manual_names_every_head_that_can_detach_its_weights():
+    page = Path(__file__).parents[2] / "docs/methods/attention-consistency.md"
+    sentence = page.read_text(encoding="utf-8").split("have the option:")[1].split(".")[0]
+    ours = {name: head for name, head in _HEADS.items() if head.cls.__module__.startswith("mlcls")}
+    able = {name for name, head in ours.items() if "detach_weight" in head.defaults}
+    assert set(re.findall(r"`(\w+)`", sentence)) == able
