@@ -16,6 +16,8 @@ from benchmarks.accuracy import (
     imperfect_labels,
     last_stage,
     localization,
+    names,
+    names_recipes,
     readings,
 )
 from examples.recipes.learning_rates import DINOV2, RESNET
@@ -32,6 +34,8 @@ STUDIES = {
     "consistency-voc": (last_stage.consistency_tables, ["VOCdevkit"]),
     "cadm-frozen": (cadm.tables, ["ucmerced", "pa100k", "coco"]),
     "cadm": (last_stage.cadm_tables, ["ucmerced"]),
+    "names": (names.tables, ["coco", "ucmerced", "pa100k", "VOCdevkit"]),
+    "names-recipes": (names_recipes.tables, ["coco"]),
     "birds": (birds.tables, ["birds"]),
     "localization": (localization.tables, ["VOCdevkit"]),
 }

@@ -5,6 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mlcls.backbone._transformers import Model
 from mlcls.backbone.probing import LOST_LAYERS
 
 
@@ -16,7 +17,7 @@ def in_text_space(model: nn.Module, images: Tensor) -> list[Tensor]:
         if not tower.use_head:
             raise ValueError(LOST_LAYERS)
         output = tower(images, interpolate_pos_encoding=True, return_dict=True)
-        whole, patches = output.pooler_output, _pooled_alone(tower.head, output.last_hidden_state)
+        whole, patches = output.pooler_output, _pooled_alone(tower, output.last_hidden_state)
     elif kind == "clip_vision_model":
         whole, patches = _clip(tower, images)
     else:
@@ -25,15 +26,15 @@ def in_text_space(model: nn.Module, images: Tensor) -> list[Tensor]:
     return [whole[:, :, None, None], patches.mT.unflatten(2, grid)]
 
 
-def _pooled_alone(pool: Any, tokens: Tensor) -> Tensor:
+def _pooled_alone(tower: Model, tokens: Tensor) -> Tensor:
     """What SigLIP's attention pool would give if it saw one patch: its attention is then 1."""
-    attention, width = pool.attention, tokens.shape[-1]
+    pool, attention, width = tower.head, tower.head.attention, tokens.shape[-1]
     values = F.linear(tokens, attention.in_proj_weight[-width:], attention.in_proj_bias[-width:])
     pooled = attention.out_proj(values)
     return pooled + pool.mlp(pool.layernorm(pooled))
 
 
-def _clip(tower: Any, images: Tensor) -> tuple[Tensor, Tensor]:
+def _clip(tower: Model, images: Tensor) -> tuple[Tensor, Tensor]:
     """The class token, and the last block's value of each patch, before CLIP's projection."""
     tokens = tower.pre_layrnorm(tower.embeddings(images, interpolate_pos_encoding=True))
     *blocks, last = tower.encoder.layers
