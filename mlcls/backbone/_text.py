@@ -1,12 +1,14 @@
 """An image and each of its patches as an image-text model would compare them with text."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mlcls.backbone._transformers import Model
 from mlcls.backbone.probing import LOST_LAYERS
+
+if TYPE_CHECKING:
+    from transformers import CLIPVisionModel, SiglipVisionModel
 
 
 def in_text_space(model: nn.Module, images: Tensor) -> list[Tensor]:
@@ -26,7 +28,7 @@ def in_text_space(model: nn.Module, images: Tensor) -> list[Tensor]:
     return [whole[:, :, None, None], patches.mT.unflatten(2, grid)]
 
 
-def _pooled_alone(tower: Model, tokens: Tensor) -> Tensor:
+def _pooled_alone(tower: "SiglipVisionModel", tokens: Tensor) -> Tensor:
     """What SigLIP's attention pool would give if it saw one patch: its attention is then 1."""
     pool, attention, width = tower.head, tower.head.attention, tokens.shape[-1]
     values = F.linear(tokens, attention.in_proj_weight[-width:], attention.in_proj_bias[-width:])
@@ -34,7 +36,7 @@ def _pooled_alone(tower: Model, tokens: Tensor) -> Tensor:
     return pooled + pool.mlp(pool.layernorm(pooled))
 
 
-def _clip(tower: Model, images: Tensor) -> tuple[Tensor, Tensor]:
+def _clip(tower: "CLIPVisionModel", images: Tensor) -> tuple[Tensor, Tensor]:
     """The class token, and the last block's value of each patch, before CLIP's projection."""
     tokens = tower.pre_layrnorm(tower.embeddings(images, interpolate_pos_encoding=True))
     *blocks, last = tower.encoder.layers

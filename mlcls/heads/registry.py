@@ -78,7 +78,8 @@ def register_head(
         reads: What the head takes from the backbone: the final `"map"`, the `"embedding"`, or a
             list of so many stages, in which case `in_channels` is a list too. It may also be a
             function from a dict of the options to one of these. `"text_space"` is the pair of
-            maps that `Backbone` gives under that name.
+            maps that `Backbone` gives under that name; `create_model` then passes the options that
+            it fills in for `text_match`.
         per_class: The options whose arrays hold a value for each class, and so are left behind
             in a transfer to other classes.
         class_axes: For each entry of the `state_dict` that has classes along an axis, that axis,

@@ -60,7 +60,8 @@ def create_model(
     kind, backbone_kwargs = registration(head), backbone_kwargs or {}
     kind.check_options(head_kwargs)
     download = {key: backbone_kwargs[key] for key in backbone_kwargs.keys() & DOWNLOAD_OPTIONS}
-    if head == "text_match":
+    reads = kind.backbone_options(head_kwargs)
+    if reads["text_space"]:
         _check_can_match_text(backbone, pretrained, class_names, download, head_kwargs)
     elif prompts is not None:
         raise TypeError(
@@ -73,7 +74,6 @@ def create_model(
     if num_classes is None:
         raise TypeError("expected num_classes or class_names, got neither")
     check_sizes(num_classes=num_classes)
-    reads = kind.backbone_options(head_kwargs)
     if backbone_kwargs.get("global_pool") and not reads["embedding"]:
         warnings.warn(
             f"{head} reads the feature map and pools it itself, whatever global_pool says; "
@@ -90,7 +90,7 @@ def create_model(
         )
     if fused_attention:
         insert_fused_attention(trunk)
-    if head == "text_match" and class_names is not None:
+    if reads["text_space"] and class_names is not None:
         head_kwargs |= options_for_names(backbone, class_names, prompts, download)
     built_head = create_head(head, trunk.channels, num_classes, **head_kwargs)
     built_head.to(next(trunk.parameters()))

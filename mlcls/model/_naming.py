@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mlcls.heads.registry import recipe_of
+from mlcls.heads.registry import recipe_of, registration
 from mlcls.labels.text import Encoder, Prompts, TextTower, sentences_for, templates_in
 
 # Their mean is what any name's vector has, whatever it means. Being fixed, it ties no label's
@@ -23,7 +23,9 @@ _UNRELATED_NAMES = (
 def source_of(head: nn.Module) -> dict[str, Any] | None:
     """Where the label vectors came from, if this is a head that knows its classes by name."""
     recipe = recipe_of(head)
-    return recipe.options["source"] if recipe and recipe.name == "text_match" else None
+    if recipe and registration(recipe.name).backbone_options(recipe.options)["text_space"]:
+        return recipe.options.get("source")
+    return None
 
 
 def options_for_names(
