@@ -11,6 +11,7 @@ from mlcls.heads import registry
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.S | re.M)
+SIGLIP = "google/siglip2-base-patch16-224"
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -29,6 +30,10 @@ def test_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_HEADS", dict(registry._HEADS))
     monkeypatch.chdir(tmp_path)
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
+    if SIGLIP in text:  # A folder of that name comes before the Hub.
+        from tests.backbone.tiny_towers import save_tiny_towers
+
+        save_tiny_towers(tmp_path / SIGLIP)
     blocks = list(BLOCK.finditer(text))
     assert len(blocks) == text.count("```python")
     for block in blocks:
