@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 from types import ModuleType
@@ -81,7 +82,9 @@ def create(name: str, pretrained: bool, size: Size | None, options: dict[str, An
         for keys in (DOWNLOAD_OPTIONS, _WEIGHT_OPTIONS, _STATISTICS)
     )
     weights.setdefault("dtype", torch.get_default_dtype())
-    config = _package().AutoConfig.from_pretrained(name, trust_remote_code=False, **source)
+    # SigLIP's default text config draws a warning about two tokens that it never uses.
+    with _unlogged("configuration_utils", "os_token_id must be"):
+        config = _package().AutoConfig.from_pretrained(name, trust_remote_code=False, **source)
     config = getattr(config, "vision_config", config)
     cls = _model_class(config.model_type)
     if unknown := [key for key in changes if key not in _architecture(config)]:
@@ -100,18 +103,10 @@ def create(name: str, pretrained: bool, size: Size | None, options: dict[str, An
 
 def load(cls: type[PreTrainedModel], name: str, **options: Any) -> Any:
     """`from_pretrained`, which needs every weight and does not list those of other towers."""
-
-    def is_no_table(record: logging.LogRecord) -> bool:
-        return "LOAD REPORT" not in record.getMessage()
-
-    logger = logging.getLogger("transformers.modeling_utils")
-    logger.addFilter(is_no_table)
-    try:
+    with _unlogged("modeling_utils", "LOAD REPORT"):
         loaded: Any = cls.from_pretrained(
             name, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
-    finally:
-        logger.removeFilter(is_no_table)
     model, report = loaded
     unread = ("pooler.", "embeddings.mask_token")
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unread)):
@@ -122,6 +117,19 @@ def load(cls: type[PreTrainedModel], name: str, **options: Any) -> Any:
             "shapes there; leave out the options that change a layer's size"
         )
     return model
+
+
+@contextmanager
+def _unlogged(module: str, words: str) -> Iterator[None]:
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return words not in record.getMessage()
+
+    logger = logging.getLogger(f"transformers.{module}")
+    logger.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_wanted)
 
 
 def copy(model: Model, size: Size | None, options: dict[str, Any]) -> nn.Module:

@@ -52,8 +52,9 @@ class TextMatchHead(nn.Module):
         z[k]   = log(mean_n exp(2.5·S[k,n])) / 2.5 + b[k]
 
     Training starts from a = 1 and w = 0, with b such that a logit above 0 means that the label is
-    there. Classes share no weights, so none depends on which others are listed. `create_model`
-    fills in the vectors, the reference and the source from `class_names`.
+    there. w is 0.05 times `weight`, so it outweighs the names only as labels accumulate. Classes
+    share no weights, so none depends on which others are listed. `create_model` fills in the
+    vectors, the reference and the source from `class_names`.
 
     Args:
         in_channels: D, the width of the features.

@@ -48,13 +48,14 @@ def text_vectors(
     Returns:
         (K, D) on the CPU, each row of length 1: the `label_vectors` of `mladg` or `ml_gcn`.
     """
-    sentences = sentences_for(checked_class_names(class_names, to_look_up=True), prompts)
-    return TextTower(encoder, **options).vectors(sentences)
+    phrases = phrases_for(checked_class_names(class_names, to_look_up=True), prompts)
+    templates = templates_in(prompts)
+    return TextTower(encoder, **options).vectors(phrases, templates)
 
 
-def templates_in(prompts: Prompts) -> list[str]:
+def templates_in(prompts: Prompts, default: Sequence[str] = TEMPLATES) -> list[str]:
     if prompts is None or isinstance(prompts, Mapping):
-        return list(TEMPLATES)
+        return list(default)
     templates = _texts(prompts, "prompts")
     if fixed := [template for template in templates if "{}" not in template]:
         raise ValueError(
@@ -64,24 +65,15 @@ def templates_in(prompts: Prompts) -> list[str]:
     return [template.lower() for template in templates]
 
 
-def sentences_for(
-    names: Sequence[str], prompts: Prompts, templates: Sequence[str] = ()
-) -> dict[str, dict[str, list[str]]]:
-    """For each name, the phrases that stand for it, each with the sentences that hold it."""
-    described = prompts if isinstance(prompts, Mapping) else {}
-    if not templates or not (prompts is None or prompts is described):
-        templates = templates_in(prompts)
-    for name in described.keys() - set(names):
-        check_choice("each key of prompts", name, names)
-
-    def sentences(name: str) -> dict[str, list[str]]:
-        texts = _texts(described.get(name, name), f"the prompts of {name!r}")
-        if name in described and any("{}" in text for text in texts):
-            raise ValueError(f"expected descriptions of {name!r} without {{}}, got {texts}")
-        phrases = [" ".join(_JOINT.sub(" ", text).split()) for text in texts]
-        return {p: [t.replace("{}", p.lower()) for t in templates] for p in phrases}
-
-    return {name: sentences(name) for name in names}
+def phrases_for(names: Sequence[str], prompts: Prompts) -> dict[str, list[str]]:
+    """For each name, the words that are put into the templates."""
+    texts = {name: [name] for name in names}
+    for name, given in prompts.items() if isinstance(prompts, Mapping) else ():
+        check_choice("each key of prompts", name, texts)
+        texts[name] = _texts(given, f"the prompts of {name!r}")
+        if any("{}" in text for text in texts[name]):
+            raise ValueError(f"expected descriptions of {name!r} without {{}}, got {given!r}")
+    return {n: [" ".join(_JOINT.sub(" ", t).lower().split()) for t in texts[n]] for n in names}
 
 
 def _texts(given: str | Sequence[str], what: str) -> list[str]:
@@ -94,13 +86,12 @@ def _texts(given: str | Sequence[str], what: str) -> list[str]:
 def has_text_tower(encoder: Encoder, **options: Any) -> bool:
     """Whether `text_vectors` and `text_match` can use this model. Only its config is fetched."""
     if isinstance(encoder, nn.Module):
-        config = getattr(encoder, "config", None) if hasattr(encoder, "text_model") else None
-    elif (name := os.fspath(encoder)).startswith(_PREFIX):
-        read = _transformers().PreTrainedConfig.get_config_dict
-        return read(name.removeprefix(_PREFIX), **options)[0].get("model_type") in _FAMILIES
-    else:
+        kind = getattr(getattr(encoder, "config", None), "model_type", None)
+        return kind in _FAMILIES and hasattr(encoder, "text_model")
+    if not (name := os.fspath(encoder)).startswith(_PREFIX):
         return False
-    return getattr(config, "model_type", None) in _FAMILIES
+    read = _transformers().PreTrainedConfig.get_config_dict
+    return read(name.removeprefix(_PREFIX), **options)[0].get("model_type") in _FAMILIES
 
 
 def check_text_tower(encoder: Encoder, **options: Any) -> None:
@@ -138,14 +129,9 @@ class TextTower:
         self.tokenizer = _transformers().AutoTokenizer.from_pretrained(self.name, **options)
         self.length = self.model.config.text_config.max_position_embeddings
 
-    def vectors(self, sentences: Mapping[str, Mapping[str, list[str]]]) -> Tensor:
-        """(K, D) for what `sentences_for` gives. Every name is checked before any is embedded."""
-        for name, phrases in sentences.items():
-            for phrase, texts in phrases.items():
-                self._check(name, phrase, texts)
-        groups = [
-            [t for texts in phrases.values() for t in texts] for phrases in sentences.values()
-        ]
+    def vectors(self, phrases: Mapping[str, list[str]], templates: list[str]) -> Tensor:
+        """(K, D). Every name is checked before any is embedded."""
+        groups = [self._sentences(name, some, templates) for name, some in phrases.items()]
         embeddings = self.embed([text for group in groups for text in group])
         means = [rows.mean(dim=0) for rows in embeddings.split([len(group) for group in groups])]
         return F.normalize(torch.stack(means), dim=1)
@@ -164,19 +150,20 @@ class TextTower:
                 rows.append(self.model.get_text_features(ids.to(weight.device)).pooler_output)
         return F.normalize(torch.cat(rows).float().cpu(), dim=1)
 
-    def _check(self, name: str, phrase: str, texts: list[str]) -> None:
-        fix = f"word it otherwise, as in prompts={{{name[:40]!r}: 'a few plain words'}}"
-        length = max(map(len, self.tokenizer(texts, verbose=False).input_ids))
-        if length > self.length:
+    def _sentences(self, name: str, phrases: list[str], templates: list[str]) -> list[str]:
+        texts = [template.replace("{}", phrase) for phrase in phrases for template in templates]
+        name, fix = name[:60], "word it otherwise, with prompts={name: description}"
+        if (length := max(map(len, self.tokenizer(texts, verbose=False).input_ids))) > self.length:
             raise ValueError(
-                f"expected at most {self.length} tokens with the template, but {phrase[:40]!r}... "
-                f"is too long for the text tower, at {length}; {fix}"
+                f"expected at most {self.length} tokens with the template, but {name!r} is too "
+                f"long for the text tower, at {length}; {fix}"
             )
-        ids = self.tokenizer(phrase.lower()).input_ids
-        if not self.tokenizer.decode(ids, skip_special_tokens=True).strip():
+        ids = self.tokenizer(phrases, verbose=False).input_ids
+        if not all(map(str.strip, self.tokenizer.batch_decode(ids, skip_special_tokens=True))):
             raise ValueError(
                 f"expected words that the tokenizer of {self.name} knows, got {name!r}; {fix}"
             )
+        return texts
 
 
 def _transformers() -> ModuleType:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from mlcls.heads.registry import recipe_of, registration
-from mlcls.labels.text import Encoder, Prompts, TextTower, sentences_for, templates_in
+from mlcls.labels.text import Encoder, Prompts, TextTower, phrases_for, templates_in
 
 # Their mean is what any name's vector has, whatever it means. Being fixed, it ties no label's
 # score to the other labels.
@@ -31,18 +31,17 @@ def source_of(head: nn.Module) -> dict[str, Any] | None:
 def options_for_names(
     encoder: Encoder, names: Sequence[str], prompts: Prompts, download: dict[str, Any]
 ) -> dict[str, Any]:
-    templates, sentences = templates_in(prompts), sentences_for(names, prompts)
+    phrases, templates = phrases_for(names, prompts), templates_in(prompts)
     tower = TextTower(encoder, **download)
-    vectors = tower.vectors(sentences)
     unrelated = zip(cycle(templates), _UNRELATED_NAMES.split())
     projection = getattr(tower.model, "visual_projection", None)
     return {
-        "label_vectors": vectors,
+        "label_vectors": tower.vectors(phrases, templates),
         "reference": tower.embed([t.replace("{}", name) for t, name in unrelated]).mean(dim=0),
         "projection": projection and projection.weight,
         "source": {
             "encoder": os.path.abspath(tower.name) if os.path.isdir(tower.name) else tower.name,
-            **{key: download[key] for key in ("revision", "subfolder") if key in download},
+            **_place(download),
             "templates": templates,
             "mark": _mark(tower).tolist(),
         },
@@ -69,12 +68,10 @@ def changes_for_names(
     if names is None:
         raise ValueError("expected class_names, since text_match tags from the names, got none")
     new = [name for name, row in zip(names, rows, strict=True) if row is None]
-    sentences = sentences_for(new, prompts, source["templates"])
+    phrases, templates = phrases_for(new, prompts), templates_in(prompts, source["templates"])
     if encoder is None:
         encoder = str(source["encoder"])
-        download = download | {
-            key: source[key] for key in source.keys() & {"revision", "subfolder"}
-        }
+        download = download | _place(source)
     try:
         tower = TextTower(encoder, **download)
     except OSError as error:
@@ -82,16 +79,22 @@ def changes_for_names(
             f"the new names {new[:5]} need the text tower of {encoder}, which could not be loaded; "
             f"if it has moved, pass encoder= with its name or folder. {error}"
         ) from error
-    if not torch.allclose(_mark(tower), torch.tensor(source["mark"]), atol=0.01):
+    if not torch.allclose(_mark(tower), torch.tensor(source["mark"]), rtol=0.05, atol=0.005):
         raise ValueError(
             f"expected the text tower that the model was made with, but {tower.name} has other "
             f"weights; pass encoder= with a copy of {source['encoder']} as it was then"
         )
-    old, added = head.get_buffer("label_vectors").cpu().float(), iter(tower.vectors(sentences))
+    old = head.get_buffer("label_vectors").cpu().float()
+    added = iter(tower.vectors(phrases, templates))
     vectors = torch.stack([next(added) if row is None else old[row] for row in rows])
     return changes | {"label_vectors": vectors}
 
 
+def _place(options: dict[str, Any]) -> dict[str, Any]:
+    """The download's options that say where the weights are, and so are saved. A token is not."""
+    return {key: options[key] for key in ("revision", "subfolder") if key in options}
+
+
 def _mark(tower: TextTower) -> torch.Tensor:
     """A few numbers by which to know this tower again."""
-    return tower.embed(["a photo"])[0, :8]
+    return tower.embed(["a photo"])[0, :16]

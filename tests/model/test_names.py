@@ -166,6 +166,13 @@ def test_the_tower_is_fetched_at_its_own_revision_with_the_callers_options(
     assert seen == [given | {"revision": "v1"}]
 
 
+def test_a_half_precision_model_takes_a_new_name(name, tmp_path):
+    model = create_model(whole_model(name).bfloat16(), "text_match", class_names=NAMES)
+    model.save_pretrained(tmp_path)
+    moved = Classifier.from_pretrained(tmp_path, class_names=[*NAMES, "cat"])
+    assert_close(moved(IMAGES.bfloat16()).logits[:, :3], model(IMAGES.bfloat16()).logits)
+
+
 def test_classes_change_only_by_name(name, tmp_path):
     model = trained(name, tmp_path)
     with pytest.raises(ValueError, match="expected class_names"):
