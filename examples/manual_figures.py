@@ -44,8 +44,6 @@ def main() -> None:
             images, out.maps, out.logits.sigmoid(), class_names=NAMES, **UNNORMALISED
         )
 
-    graph = trained("add_gcn", width=32)(images).adjacency[0]
-    plot.label_graph(graph, NAMES).savefig(FOLDER / "add-gcn.png")
     heatmaps(trained("cadm", correlation_step)).savefig(FOLDER / "cadm.png")
     heatmaps(trained("mladg", width=48, node_width=32, dropout=0)).savefig(FOLDER / "mladg.png")
     heatmaps(trained("csra")).savefig(FOLDER / "csra.png")

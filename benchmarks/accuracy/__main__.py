@@ -25,7 +25,8 @@ from examples.recipes.learning_rates import DINOV2, RESNET
 # Each study, and the folders of --data that it reads. "coco" and "birds" stand for those options.
 STUDIES = {
     "frozen": (frozen_heads.tables, ["coco", "ucmerced", "pa100k"]),
-    "graphs": (graph_heads.tables, ["coco", "ucmerced"]),
+    "graphs": (graph_heads.tables, ["coco"]),
+    "mladg-sweeps": (graph_heads.sweep_tables, ["coco"]),
     "readings": (readings.tables, ["ucmerced"]),
     "imperfect": (imperfect_labels.tables, ["coco"]),
     "consistency": (consistency.tables, ["pa100k"]),
