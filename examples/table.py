@@ -11,15 +11,16 @@ import argparse
 import copy
 import csv
 import math
-from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import huggingface_hub as hub
 import timm
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
+from torch.optim.lr_scheduler import OneCycleLR
+from tqdm import trange
 
 import mlcls
 from mlcls.inference import Features
@@ -28,8 +29,9 @@ from mlcls.labels.text import has_text_tower
 BACKBONE = "transformers:google/siglip2-base-patch16-224"
 PARTS = ("train", "val", "test")
 BATCH_SIZE = 32
-# A small table needs many more passes than a large one.
-EPOCHS, MIN_STEPS = 8, 300
+EPOCHS = 8
+# A small table needs more epochs than that. A head that starts from the names needs fewer steps.
+LEAST_STEPS, LEAST_STEPS_FROM_NAMES = 600, 150
 LEARNING_RATES = {"text_match": 1e-2, "avg_pool": 1e-2, "linear": 1e-3, "interventional": 3e-4}
 VALIDATIONS = 10
 
@@ -52,10 +54,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--head", choices=mlcls.list_heads(), help="text_match, or else lse_pool")
     parser.add_argument("--pretrained", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--size", type=int, help="224 or, for text_match, the backbone's own")
-    parser.add_argument(
-        "--epochs", type=int, help=f"{EPOCHS}, or as many as {MIN_STEPS} steps take"
-    )
-    parser.add_argument("--lr", type=float, help="at its peak; the default suits the head")
+    parser.add_argument("--epochs", type=int, help=f"{EPOCHS}, and more for a small table")
+    parser.add_argument("--lr", type=float, help="the learning rate; the default suits the head")
     parser.add_argument("--workers", type=int, help="not needed, since all cores read photos")
     return parser.parse_args(arguments)
 
@@ -97,11 +97,6 @@ def logits_of(head: nn.Module, features: Features, rows: Tensor) -> Tensor:
     return torch.cat([head(features[batch]).logits.cpu() for batch in rows.split(BATCH_SIZE)])
 
 
-def batches_of(rows: Tensor, epochs: int) -> Iterator[Tensor]:
-    for _ in range(epochs):
-        yield from rows[torch.randperm(len(rows))].tensor_split(math.ceil(len(rows) / BATCH_SIZE))
-
-
 def fit(
     model: mlcls.Classifier,
     features: Features,
@@ -111,28 +106,31 @@ def fit(
     args: argparse.Namespace,
 ) -> None:
     """Train the head, and leave it in the state that did best on the validation photos."""
-    per_epoch = math.ceil(len(train) / BATCH_SIZE)
-    epochs = args.epochs or max(EPOCHS, math.ceil(MIN_STEPS / per_epoch))
-    lr, steps = args.lr or LEARNING_RATES.get(args.head, 3e-3), epochs * per_epoch
+    reads_names, per_epoch = args.head == "text_match", math.ceil(len(train) / BATCH_SIZE)
+    least = LEAST_STEPS_FROM_NAMES if reads_names else LEAST_STEPS
+    steps = args.epochs * per_epoch if args.epochs else max(EPOCHS * per_epoch, least)
+    batches = (b for _ in count() for b in train[torch.randperm(len(train))].split(BATCH_SIZE))
+    lr = args.lr or LEARNING_RATES.get(args.head, 3e-3)
     criterion = mlcls.losses.BCELoss()
     optimizer = torch.optim.AdamW(model.param_groups(lr))
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, total_steps=steps)
+    # text_match was tuned at a constant rate, and the other heads with one that rises and falls.
+    schedule = None if reads_names else OneCycleLR(optimizer, lr, total_steps=steps)
 
     def validated() -> tuple[tuple[float, float], dict[str, Tensor]]:
         logits = logits_of(model.head, features, val)
-        mAP = mlcls.metrics.multilabel_metrics(logits, targets[val], from_logits=True)["mAP"]
+        report = mlcls.metrics.multilabel_metrics(logits, targets[val], from_logits=True)
         # A few photos are soon ranked without a fault, and then the loss tells states apart.
-        return (mAP, -criterion(logits, targets[val]).item()), copy.deepcopy(
-            model.head.state_dict()
-        )
+        score = report["mAP"], -criterion(logits, targets[val]).item()
+        return score, copy.deepcopy(model.head.state_dict())
 
     best = validated()
-    for step, batch in enumerate(tqdm(batches_of(train, epochs), total=steps, unit=" steps"), 1):
+    for step, batch in zip(trange(1, steps + 1, unit=" steps"), batches, strict=False):
         logits = model.head.train()(features[batch]).logits
         optimizer.zero_grad()
         criterion(logits, targets[batch].to(logits.device)).backward()
         optimizer.step()
-        schedule.step()
+        if schedule:
+            schedule.step()
         if step * VALIDATIONS // steps > (step - 1) * VALIDATIONS // steps:
             best = max(best, validated(), key=lambda state: state[0])
     model.head.load_state_dict(best[1])
