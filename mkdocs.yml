@@ -32,26 +32,31 @@ validation:
 nav:
   - index.md
   - tutorial.md
-  - Guide:
+  - From names to deployment:
+      - names.md
+      - tables.md
+      - metrics.md
+      - thresholds.md
+      - predicting.md
+      - photos.md
+      - saving.md
+      - deploying.md
+  - Training in your own loop:
       - choosing.md
       - backbones.md
       - fine-tuning.md
-      - tables.md
+      - imperfect-labels.md
       - labels.md
       - label-files.md
-      - imperfect-labels.md
-      - metrics.md
-      - thresholds.md
+      - transforms.md
+      - examples.md
+      - guarantees.md
+      - adding-a-head.md
+  - Seeing where a label is:
       - cam.md
       - localize.md
-      - transforms.md
       - figures.md
-      - predicting.md
-      - saving.md
-      - guarantees.md
-      - examples.md
-      - troubleshooting.md
-      - adding-a-head.md
+  - troubleshooting.md
   - Methods:
       - methods/attention-consistency.md
       - methods/cadm.md
