@@ -45,6 +45,7 @@ class Row:
     options: dict[str, Any] = field(default_factory=dict)
     loss: str = "bce"
     correlation_weight: float = 0.0
+    balanced: bool = True
     graph_weight: float = 0.5
     with_mean_patch: bool = False
     hidden_as: str | None = None
@@ -147,7 +148,8 @@ class Study:
 
         def step(head: nn.Module, features: Inputs, target: Tensor, epoch: int) -> Tensor:
             if row.correlation_weight:
-                return PlainStep(criterion, row.correlation_weight)(head, features, target)
+                both = PlainStep(criterion, row.correlation_weight, row.balanced)
+                return both(head, features, target)
             return criterion(logits_of(head, features), target)
 
         return mlcls.create_head(row.head, train.channels, len(self.names), **options), step

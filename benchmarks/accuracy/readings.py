@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from benchmarks.accuracy.cadm import BALANCED
 from benchmarks.accuracy.frozen_heads import Row, Study, default_row
 from benchmarks.measure import table_head, table_row
 from examples.recipes.frozen import Features, predict
@@ -132,7 +133,6 @@ def readings_table(study: Study, *rows: Row) -> str:
 
 def tables(options: argparse.Namespace) -> Iterator[str]:
     study = Study(options, RESNET, "ucmerced")
-    with_loss = Row("`cadm` with its loss", "cadm", correlation_weight=0.5)
-    yield readings_table(study, default_row("cadm"), with_loss)
+    yield readings_table(study, default_row("cadm", 3), BALANCED)
     for head in ("interventional", "ml_decoder", "query2label"):
         yield readings_table(study, default_row(head))

@@ -87,7 +87,6 @@ class ADDGCNHead(nn.Module):
 
     # The graphs can raise a logit whose whole map is negative, so 0 marks nothing in a map.
     maps_have_offset = True
-    gated = False  # old pickles
 
     def __init__(
         self,

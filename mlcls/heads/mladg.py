@@ -92,8 +92,6 @@ class MLADGHead(nn.Module):
         torch.Size([2, 5, 7, 7])
     """
 
-    map_logits = True  # old pickles
-
     def __init__(
         self,
         in_channels: int | Sequence[int],

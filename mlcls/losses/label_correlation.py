@@ -40,8 +40,6 @@ class LabelCorrelationLoss(TargetLoss):
         tensor(2.)
     """
 
-    balanced = False  # old pickles
-
     def __init__(
         self,
         *,

@@ -33,8 +33,6 @@ class Report(dict[str, float]):
         (tensor(0.5000, dtype=torch.float64), tensor([0.0945, 0.9055], dtype=torch.float64))
     """
 
-    intervals: Mapping[str, Tensor] = {}  # old pickles
-
     # All but the values are optional, as Lightning and others copy a mapping by calling its type.
     def __init__(
         self,

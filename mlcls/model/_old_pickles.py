@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from mlcls import heads, losses, photos, transforms
+from mlcls import heads, losses, metrics, photos, transforms
 from mlcls.backbone import Backbone
 from mlcls.backbone.saving import restore_sizes
 from mlcls.inference import Decisions
@@ -33,14 +33,16 @@ _MOVED = {
 _ADDED: dict[type, dict[str, object]] = {
     Backbone: {"embedding": False, "text_space": False, "_is_timm": True, "_trainable": None},
     LogitsOnly: {"spares_maps": False},
-    heads.ADDGCNHead: {"detach_weight": False},
+    heads.ADDGCNHead: {"detach_weight": False, "gated": False},
     heads.CADMHead: {"detach_weight": False},
     heads.CSRAHead: {"detach_weight": False, "unit_weights": True},
-    heads.MLADGHead: {"detach_weight": False, "smooth": True},
+    heads.MLADGHead: {"detach_weight": False, "smooth": True, "map_logits": True},
     heads.MLGCNHead: {"detach_weight": False},
     losses.AsymmetricLoss: {"detach_focus": False},
     losses.AttentionConsistencyLoss: {"distance": "squared", "normalize": False},
     losses.CenterLoss: {"_group_name": None},
+    losses.LabelCorrelationLoss: {"balanced": False},
+    metrics.Report: {"intervals": {}},
     photos.ReadPhoto: {"value_range": None},
     transforms.Scale: {"multiple_of": 1},
 }
