@@ -289,6 +289,7 @@ def test_channels_last_meta_inference_mode_copies_and_pickles():
     assert CAM(model.to("meta"))(images.to("meta"), [1, 2]).maps.shape == (2, 2, 2, 3)
 
 
+@pytest.mark.slow
 def test_one_compiled_graph_serves_every_batch_size():
     cam = CAM(build(*EXACT["vit with registers"]))
     compiled = torch.compile(cam, fullgraph=True, backend="aot_eager")

@@ -43,6 +43,7 @@ def test_checkpoints_load_as_training_scripts_save_them(name):
     assert_close(head(arrays["features"]), load(state)(arrays["features"]))
 
 
+@pytest.mark.slow
 def test_a_whole_add_gcn_model_matches_a_torchvision_trunk(tmp_path):
     _, state = golden("add_gcn")
     state = {key: value.float() if value.ndim else value for key, value in state.items()}

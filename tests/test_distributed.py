@@ -18,6 +18,8 @@ from mlcls._distributed import _cpu_twin, concatenate_ranks
 from tests.heads.cases import CASES, DEFAULTS, OFFICIAL, documented_loss, features_for
 from tests.support import on_two_ranks, randomised
 
+pytestmark = pytest.mark.slow
+
 UNEVEN_BATCHES = [(5, 2), (0, 3), (4, 4)]
 
 

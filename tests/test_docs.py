@@ -9,6 +9,8 @@ import timm
 
 from mlcls.heads import registry
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.S | re.M)
 SIGLIP = "google/siglip2-base-patch16-224"

@@ -191,6 +191,7 @@ def test_bars_show_gains_and_losses_over_a_baseline():
 @pytest.mark.parametrize(
     ("function", "shape"), [(plot.label_graph, (80, 80)), (plot.average_precision, (80,))]
 )
+@pytest.mark.slow
 def test_eighty_long_names_neither_overlap_nor_leave_the_figure(function, shape):
     figure = function(torch.rand(shape), [f"{'long name ' * 30}{k}" for k in range(80)])
     FigureCanvasAgg(figure).draw()
@@ -301,6 +302,7 @@ def test_a_missing_matplotlib_names_the_extra(monkeypatch):
         plot.label_graph(torch.eye(2))
 
 
+@pytest.mark.slow
 def test_matplotlib_loads_late_and_a_notebook_gets_a_picture_without_pyplot():
     script = """
 import sys, torch, mlcls.plot

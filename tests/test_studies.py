@@ -11,19 +11,18 @@ ROWS = {
     "consistency": ["flip, augmentation | 2 |", "flip, maps, λ = 1 |", "flip, maps, λ = 0.1 |"],
     "consistency-levels": ["one view", "flip, features", "flip, labels"],
     "consistency-scale": ["flip and scale, augmentation", "flip and scale, maps"],
-    "cadm": ["BCE alone", "balanced"],
+    "cadm": ["`cadm` |", "with its loss", "balanced=False"],
 }
 
 
 @pytest.mark.slow
 def test_the_studies_print_every_row_and_train_nothing_twice(tmp_path, monkeypatch):
     rows = [f"{n}.png,{('train', 'val', 'test')[n % 3]},{n % 2},{1 - n % 2}" for n in range(12)]
-    for data in "pa100k", "ucmerced":
-        (tmp_path / data / "photos").mkdir(parents=True)
-        (tmp_path / data / "attributes.csv").write_text("\n".join(["image,split,hat,bag", *rows]))
-        for number in range(12):
-            noise = torch.randint(256, (16, 16, 3), dtype=torch.uint8).numpy()
-            Image.fromarray(noise).save(tmp_path / data / "photos" / f"{number}.png")
+    (folder := tmp_path / "pa100k" / "photos").mkdir(parents=True)
+    (folder.parent / "attributes.csv").write_text("\n".join(["image,split,hat,bag", *rows]))
+    for number in range(12):
+        noise = torch.randint(256, (16, 16, 3), dtype=torch.uint8).numpy()
+        Image.fromarray(noise).save(folder / f"{number}.png")
     tiny = "--backbone test_resnet --no-pretrained --size 64x32 --epochs 1 --batch-size 4"
     words = f"--seeds 2 --weights 1 0.1 --workers 0 {tiny}".split()
     words += ["--data", str(tmp_path), "--out", str(tmp_path / "runs")]

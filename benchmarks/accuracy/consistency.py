@@ -10,18 +10,21 @@ from torch import Tensor
 
 import mlcls
 from benchmarks.accuracy.search import Result
-from benchmarks.accuracy.whole_network import Trial
+from benchmarks.accuracy.whole_network import SMALL_NETWORK, Trial
 from benchmarks.measure import table_head, table_row
 from examples.recipes.steps import FLIP, ConsistencyStep, PlainStep, create_loss
 from examples.recipes.training import Step
 from mlcls import metrics
+from mlcls.transforms import Scale
 
-# The authors' recipe, but for three times their learning rate, since an epoch here is far shorter.
+# The authors' recipe.
 RECIPE = [
-    *("--backbone", "resnet18.tv_in1k", "--size", "256x128", "--batch-size", 24),
-    *("--optimizer", "sgd", "--lr", 3e-3, "--backbone-lr", 3e-3, "--weight-decay", 5e-4),
-    *("--epochs", 14, "--milestones", 6, 12),
+    *SMALL_NETWORK,
+    *("--optimizer", "sgd", "--lr", 1e-3, "--backbone-lr", 1e-3, "--weight-decay", 5e-4),
+    *("--epochs", 14, "--milestones", 6, 12, "--batch-size", 24),
 ]
+# Whole cells, so that both maps cover the photo exactly, as the paper's 224 and 192 px do.
+SHRINK = Scale(192 / 224, multiple_of=32)
 
 
 def tables(options: argparse.Namespace) -> Iterator[str]:
@@ -69,7 +72,7 @@ class Study(Trial):
     def on_maps(self, weight: float, *, scale: bool = False, seeds: int = 1) -> Result:
         views = "flip and scale" if scale else "flip"
         name = f"{views}, maps, λ = {weight:g}" if weight else f"{views}, augmentation"
-        return self.arm(name, ConsistencyStep(self.plain, True, scale, weight), seeds)
+        return self.arm(name, ConsistencyStep(self.plain, True, scale, weight, SHRINK), seeds)
 
     def best_weight(self) -> float:
         return max(self.options.weights, key=lambda weight: self.on_maps(weight).mean("validation"))

@@ -16,6 +16,9 @@ from examples.recipes.processes import DEVICE
 from examples.recipes.steps import FLIP
 from examples.recipes.training import Step, autocast, fit
 
+# Small enough for a CPU to repeat every comparison, at a size that suits standing people.
+SMALL_NETWORK = ["--backbone", "mobilenetv3_small_100.lamb_in1k", "--size", "192x96"]
+
 
 class Trial:
     """One data set and one recipe, given as the trainer's options. Those of the user come last."""

@@ -57,15 +57,11 @@ class ConsistencyStep:
     flip: bool
     scale: bool
     weight: float
+    shrink: Scale = SHRINK
 
     def __call__(self, model: nn.Module, images: Tensor, target: Tensor) -> Tensor:
-        sizes = [images, SHRINK(images)] if self.scale else [images]
-        views = [torch.cat([batch, FLIP(batch)]) if self.flip else batch for batch in sizes]
-        return self.loss(model, views, target)
-
-    def loss(self, model: nn.Module, views: list[Tensor], target: Tensor) -> Tensor:
-        """`views` has one batch for each size, with the mirrored images in its second half."""
-        outs = [model(batch) for batch in views]
+        sizes = [images, self.shrink(images)] if self.scale else [images]
+        outs = [model(torch.cat([batch, FLIP(batch)]) if self.flip else batch) for batch in sizes]
         if not hasattr(outs[0], "maps"):
             raise SystemExit("--consistency needs a head with class maps, such as avg_pool")
         target = target.repeat(2 if self.flip else 1, 1)
@@ -74,6 +70,6 @@ class ConsistencyStep:
             mirrored = losses.AttentionConsistencyLoss(FLIP)
             loss = loss + self.weight * sum(mirrored(*out.maps.chunk(2)) for out in outs)
         if self.scale:
-            shrunk = losses.AttentionConsistencyLoss(SHRINK)
+            shrunk = losses.AttentionConsistencyLoss(self.shrink)
             loss = loss + self.weight * shrunk(outs[0].maps, outs[1].maps)
         return loss

@@ -126,7 +126,10 @@ class TextTower:
                 "expected a model that was loaded from beside its tokenizer; save both into one "
                 "folder with save_pretrained, and pass that"
             )
-        self.tokenizer = _transformers().AutoTokenizer.from_pretrained(self.name, **options)
+        try:
+            self.tokenizer = _transformers().AutoTokenizer.from_pretrained(self.name, **options)
+        except ValueError as error:
+            raise ValueError(f"expected a tokenizer beside {self.name}: {error}") from error
         self.length = self.model.config.text_config.max_position_embeddings
 
     def vectors(self, phrases: Mapping[str, list[str]], templates: list[str]) -> Tensor:

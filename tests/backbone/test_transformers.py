@@ -50,6 +50,7 @@ def test_stages_are_the_models_own_on_their_grid(family):
 
 @every_family
 @pytest.mark.parametrize("head", ["avg_pool", "mladg", "linear"])
+@pytest.mark.slow
 def test_trains_every_parameter_and_saves(family, head, tmp_path, device):
     options = {"width": 8} if head == "mladg" else {}
     model = create_model(tiny_model(family), head, num_classes=3, img_size=SIZE, **options)

@@ -24,6 +24,7 @@ every_subject = pytest.mark.parametrize("subject", SUBJECTS, ids=str)
 @pytest.mark.parametrize(
     ("dtype", "training"), [(torch.bfloat16, True), (torch.float16, False)], ids=["train", "eval"]
 )
+@pytest.mark.slow
 def test_forward_on_fake_tensors_under_autocast(subject, dtype, training):
     module, arguments = subject.build().train(training), subject.arguments()
     expected = tree_leaves(module(*arguments))

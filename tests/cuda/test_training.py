@@ -12,6 +12,8 @@ from mlcls import losses, metrics, transforms
 from tests.cuda.rules import BLOCKING_COPY, HOST_READ, CudaRules
 from tests.support import no_host_reads
 
+pytestmark = pytest.mark.slow
+
 
 def squares(count, device):
     """Noise, in which label k is a bright square in channel k."""

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 import mlcls
 from tests.heads.cases import CASES, CHANNELS, DEFAULTS, OFFICIAL, documented_loss, features_for
 
+pytestmark = pytest.mark.slow
+
 DYNAMIC_BATCH = ({0: Dim("batch")},)
 
 

@@ -33,11 +33,13 @@ def check(case, dtype, device, scale, side, *, autocast):
 
 @pytest.mark.parametrize("case", [*CASES, OFFICIAL], ids=str)
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.slow
 def test_autocast_is_finite_and_close_to_float64(case, dtype, device):
     check(case, dtype, device, scale=200, side=32 if not case.options else 12, autocast=True)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.slow
 def test_half_weights_are_finite_and_close_to_float64(case, device):
     side = 32 if not case.options else 12
     check(case, torch.float16, device, scale=200, side=side, autocast=False)

@@ -72,6 +72,7 @@ def test_half_precision_is_finite_and_close_to_float64(name, dtype, autocast, de
 
 
 @every_layer
+@pytest.mark.slow
 def test_compiles_whole_and_runs_on_meta(name):
     torch.compiler.reset()
     layer = build(name).double()

@@ -353,6 +353,7 @@ def test_reads_nothing_back_and_has_no_parameters(name, device):
 
 
 @every_loss
+@pytest.mark.slow
 def test_compiles_whole_and_once_for_all_batch_sizes(name, device):
     torch.compiler.reset()
     criterion, counter = (

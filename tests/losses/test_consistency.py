@@ -234,6 +234,7 @@ def test_channels_last_meta_copies_and_pickles():
     assert criterion(maps.to("meta"), other.to("meta"), torch.ones(2, 3, device="meta")).is_meta
 
 
+@pytest.mark.slow
 def test_one_compiled_graph_serves_every_batch_size_and_draw():
     criterion = AttentionConsistencyLoss(EVERYTHING, ignore_index=-1)
     random_affine = RandomAffine(degrees=20, translate=0.1, scale=(0.9, 1.1))

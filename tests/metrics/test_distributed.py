@@ -6,6 +6,8 @@ from torch.utils.data import DistributedSampler
 from mlcls.metrics import MultiLabelMetrics, multilabel_metrics, rows
 from tests.support import on_two_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def dataset():
     generator = torch.Generator().manual_seed(0)

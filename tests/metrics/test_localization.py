@@ -169,6 +169,7 @@ def on_a_rank(rank):
     return together, results(uneven, all_ranks=False)
 
 
+@pytest.mark.slow
 def test_ranks_add_up_even_if_one_is_empty(tmp_path):
     (first, alone), (second, _) = on_two_ranks(on_a_rank, tmp_path)
     assert first == second == [results(fed(range(9)))] * 3

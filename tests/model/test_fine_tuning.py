@@ -213,6 +213,7 @@ def test_lora_reaches_every_linear_layer_of_add_gcn(classes):
     assert all(adapter.grad.any() for adapter in adapters)
 
 
+@pytest.mark.slow
 def test_trainer_reports_metrics_and_resumes(tmp_path):
     pytest.importorskip("accelerate")
     targets = torch.eye(3)[[0, 1, 2, 0]]

@@ -39,6 +39,7 @@ def test_a_pickled_logits_only(pickled):
     assert_close(logits, pickled["outputs"]["csra"][0], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_pickle_loads_without_an_import_first():
     code = "import sys, torch; torch.load(sys.argv[1], weights_only=False)"
     subprocess.run([sys.executable, "-c", code, PICKLE], check=True, cwd=FIXTURES.parents[1])

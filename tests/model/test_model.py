@@ -167,6 +167,7 @@ def test_a_copy_trains_its_own_attention(clone):
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
+@pytest.mark.slow
 def test_inserted_attention_compiles_and_exports():
     model = create_model("test_resnet", num_classes=3, fused_attention=True).eval().logits_only()
     for layer in attention_layers(model):

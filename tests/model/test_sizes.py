@@ -51,6 +51,7 @@ def test_the_one_training_size_is_adopted_and_saved(how, model, photos, tmp_path
 
 
 @pytest.mark.parametrize("how", TRAINERS)
+@pytest.mark.slow
 def test_after_several_sizes_predicting_asks_also_after_a_save(how, model, photos, tmp_path):
     torch.compiler.reset()
     train = TRAINERS[how](model)

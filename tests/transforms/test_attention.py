@@ -150,6 +150,7 @@ def test_the_meta_device_shows_no_host_read(view):
     assert (result.shape, result.device) == (images.shape, images.device)
 
 
+@pytest.mark.slow
 def test_one_compiled_graph_serves_every_batch_size():
     def views(images, attention):
         return [view(images, attention) for view in VIEWS]

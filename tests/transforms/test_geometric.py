@@ -135,6 +135,7 @@ def test_one_compiled_graph_serves_every_batch_size():
             assert_close(compiled(images), transform(images))
 
 
+@pytest.mark.slow
 def test_compiled_transforms_follow_a_change_of_image_size():
     transform = Compose(TRANSFORMS)
     compiled = torch.compile(lambda images: transform(images), fullgraph=True, backend="aot_eager")
