@@ -42,5 +42,7 @@ def _clip(tower: "CLIPVisionModel", images: Tensor) -> tuple[Tensor, Tensor]:
     *blocks, last = tower.encoder.layers
     for block in blocks:
         tokens = block(tokens, None)
-    values = last.self_attn.out_proj(last.self_attn.v_proj(last.layer_norm1(tokens[:, 1:])))
+    values = tokens[:, 1:]
+    for layer in "layer_norm1", "self_attn.v_proj", "self_attn.out_proj":
+        values = last.get_submodule(layer)(values)
     return tower.post_layernorm(last(tokens, None)[:, 0]), tower.post_layernorm(values)

@@ -52,7 +52,8 @@ def select_classes(head: nn.Module, rows: Rows, **changes: Any) -> nn.Module:
             )
         return kind.class_axes(module) if callable(kind.class_axes) else kind.class_axes
 
-    options, axes = dict(recipe.options), {"graph": (0, 1), **axes_of(head)}
+    options = dict(recipe.options)
+    axes: Mapping[str, Axes] = {"graph": (0, 1), **axes_of(head)}
     for key in options.keys() & kind.per_class:
         options[key] = _option(key, options[key], axes.get(key, 0), rows, kind.defaults, changes)
 

@@ -163,7 +163,7 @@ class MLADGHead(nn.Module):
         logits = self.classifier(self.norm(nodes))
         if self.map_logits:
             logits = logits + maps.mean(dim=(2, 3)) + maps.amax(dim=(2, 3)) / 2
-        classifier = self.class_attention and self.class_attention.class_maps.weight
+        classifier = self.class_attention.class_maps.weight if self.class_attention else None
         weights = classifier, *self.levels.parameters()
         maps = output_maps(self, self._score, stages, *weights, reuse=maps, with_maps=with_maps)
         return MLADGOutput(logits, maps, adjacency)

@@ -212,14 +212,12 @@ def _record_arguments(kind: Registration) -> None:
         if type(head) is not cls:  # a subclass, which this name would not rebuild
             return
         given = kind.defaults | dict(zip([*sizes, *kind.defaults], args, strict=False)) | kwargs
-        in_channels, num_classes = (given.pop(size) for size in sizes)
+        in_channels, num_classes = (np.array(given.pop(size)).tolist() for size in sizes)
         options = {
             key: _resolved(head, key) if value is None else _snapshot(value, key in kind.per_class)
             for key, value in given.items()
         }
-        vars(head)["_recipe"] = Recipe(
-            kind.name, options, np.array(in_channels).tolist(), int(num_classes)
-        )
+        vars(head)["_recipe"] = Recipe(kind.name, options, in_channels, num_classes)
 
     cls.__init__ = construct_and_record
 

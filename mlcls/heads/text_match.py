@@ -118,16 +118,14 @@ class TextMatchHead(nn.Module):
             kept = given if given is None else given.detach().to(label_vectors, copy=True)
             self.register_buffer(name, kept)
         self.weight = nn.Parameter(torch.zeros(num_classes, 3, width))  # w, w′ and w″
-        self.trust = nn.Parameter(
-            torch.full((num_classes, 2), 0.0 if named else -3.0)
-        )  # log a and log a′
+        self.trust = nn.Parameter(torch.full((num_classes, 2), 0.0 if named else -3.0))  # log a, a′
         self.bias = nn.Parameter(prior_bias(prior, num_classes).detach() - _CHANCE * named)
         self.dropout = nn.Dropout2d(dropout)
 
     def forward(
         self, features: Tensor | Sequence[Tensor], *, with_maps: bool = True
     ) -> TextMatchOutput:
-        parts = list(features) if isinstance(features, list | tuple) else [features]
+        parts = list(features) if isinstance(features, Sequence) else [features]
         for part in parts:
             check_features(part, self.in_channels)
         views = [self._unit(parts[0].mean(dim=(2, 3), keepdim=True)), self._unit(parts[-1])]

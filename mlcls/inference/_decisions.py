@@ -56,8 +56,11 @@ class Decisions:
     def check(self, num_classes: int | None) -> None:
         """Require the parts to fit each other, and a head of so many classes."""
         self.check_rule()
-        sized = {"class_names": self.class_names, "thresholds": self.thresholds}
-        sized["calibrated classes"] = self.calibration and self.calibration.scale
+        sized = {
+            "class_names": self.class_names,
+            "thresholds": self.thresholds,
+            "calibrated classes": self.calibration.scale if self.calibration else None,
+        }
         for name, values in sized.items():
             if values is not None and len(values) != (num_classes := num_classes or len(values)):
                 raise ValueError(f"expected {num_classes} {name}, one per class, got {len(values)}")

@@ -38,7 +38,7 @@ class Features:
         chosen = self._rows[rows.cpu().numpy() if isinstance(rows, Tensor) else rows]
         if chosen.ndim > 1:
             raise IndexError(f"expected rows along one axis, got them in shape {chosen.shape}")
-        stages = self._store.read([self._keys[row] for row in chosen.flat])
+        stages = self._store.read([self._keys[row] for row in chosen.ravel().tolist()])
         stages = [stage.to(self._device).to(self._dtype) for stage in stages]
         stages = [stage.contiguous() if chosen.ndim else stage[0] for stage in stages]
         return stages if self._store.is_list else stages[0]

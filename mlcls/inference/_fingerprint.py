@@ -54,7 +54,7 @@ class Fingerprint(NamedTuple):
         if not known.any() or logits.shape != self.logits.shape:
             return None
         error, scale = (logits - self.logits)[known].abs().max(), self.logits[known].abs().max()
-        return self._replace(weights=weights) if error <= tolerance * max(1, scale) else None
+        return self._replace(weights=weights) if error <= tolerance * scale.clamp(min=1) else None
 
     def for_classes(self, rows: Sequence[int | None]) -> "Fingerprint":
         """For a head that is rebuilt with these of the classes, where only the logits can tell."""

@@ -62,7 +62,7 @@ def text_of(cell: object) -> str:
     if isinstance(cell, str):
         return cell.strip()
     if isinstance(cell, float | np.floating) and cell.is_integer():
-        return str(int(cell)) if abs(cell) <= 2**53 else f"{cell:e}"  # Digits were lost.
+        return str(int(cell)) if abs(float(cell)) <= 2**53 else f"{cell:e}"  # Digits were lost.
     if not isinstance(cell, Iterable) and is_missing(cell):
         return ""
     return (cell.decode() if isinstance(cell, bytes) else str(cell)).strip()

@@ -37,7 +37,7 @@ def read_tags(
         return numbers.setdefault(name, by_key.get(key, len(numbers)))
 
     codes, cells = sheet.distinct(column)
-    lists, unquoted = [], set()
+    lists, unquoted = [], set[object]()
     for code, cell in enumerate(cells):
         try:
             tags, are_quoted = tags_in(cell, separator, given)

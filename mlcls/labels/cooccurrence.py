@@ -47,9 +47,9 @@ def cooccurrence_graph(targets: Tensor | np.ndarray, *, ignore_index: int | None
     chances = torch.zeros_like(together)
     in_complete_rows = np.zeros(num_classes)
     for images, classes, values, known in slices(targets, ignore_index):
-        places = torch.from_numpy(np.stack([classes, images]))
+        places, weights = torch.from_numpy(np.stack([classes, images])), torch.from_numpy(values)
         present = torch.sparse_coo_tensor(
-            places, values, known.shape[::-1], dtype=dtype, device="cpu", check_invariants=False
+            places, weights, known.shape[::-1], dtype=dtype, device="cpu", check_invariants=False
         )
         present = present if len(values) < _SPARSE_BELOW * known.size else present.to_dense()
         lengths = np.bincount(images)

@@ -175,7 +175,8 @@ def _exchange(
         # Work on a class that is badly shared. A fault may be past mending, so others get turns.
         chances = (np.ptp(held - wanted, axis=0) - 1).clip(min=0) ** 2 / (wanted.sum(0) + 1)
         chances[-1] = 0
-        chances = (cost >= _ABSENT).any(0) if least >= _ABSENT and tries % 5 else chances
+        if least >= _ABSENT and tries % 5:
+            chances = cost.max(0) >= _ABSENT
         taker, giver, column = *rng.permutation(len(held))[:2], -1
         if chances.any() and rng.random() < 0.8:
             column = rng.choice(len(chances), p=chances / chances.sum())
@@ -185,7 +186,7 @@ def _exchange(
         given, returned = some(giver, holders[column]), some(taker, holders[-1])
         # A last row of zeros stands for no group.
         gain, loss = (np.pad(counts[each], [(0, 1), (0, 0)]) for each in (given, returned))
-        columns = np.append(np.flatnonzero((gain.any(0) | loss.any(0))[:-1]), -1)
+        columns = np.append(np.flatnonzero((gain.sum(0) + loss.sum(0))[:-1]), -1)
         change = gain[:, None, columns] - loss[:, columns]
         after = costs(taker, held[taker, columns] + change, columns)
         after += costs(giver, held[giver, columns] - change, columns)
@@ -209,12 +210,12 @@ def _group_numbers(
     keys = [key.item() if isinstance(key, Tensor) else key for key in groups]  # These hash by id.
     if len(keys) != num_images:
         raise ValueError(f"expected {num_images} groups, one for each image, got {len(keys)}")
-    numbers: dict[Hashable, int] = {}
     for row, key in enumerate(keys):
         if is_missing(key) or key == "":
             raise ValueError(f"expected a group, got {key!r} in row {row}; give it one of its own")
-        keys[row] = numbers.setdefault(key, len(numbers))
-    return np.argsort(np.lexsort([rng.random(len(numbers)), -np.bincount(keys)]))[keys]
+    numbers: dict[Hashable, int] = {}
+    found = [numbers.setdefault(key, len(numbers)) for key in keys]
+    return np.argsort(np.lexsort([rng.random(len(numbers)), -np.bincount(found)]))[found]
 
 
 def _checked_shares(fractions: Sequence[float]) -> np.ndarray:

@@ -146,7 +146,7 @@ def read_table(
     return table
 
 
-def _declared(given: dict[int, object]) -> dict[str, int]:
+def _declared(given: dict[int, Iterable[object]]) -> dict[str, int]:
     """The meaning of each value that the caller declared."""
     declared: dict[str, int] = {}
     for meaning, values in given.items():

@@ -80,7 +80,7 @@ def _texts(given: str | Sequence[str], what: str) -> list[str]:
     texts = list(given) if isinstance(given, list | tuple) else [given]
     if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
         raise ValueError(f"expected {what} to be a text or a list of texts, got {given!r}")
-    return texts
+    return list(map(str, texts))
 
 
 def has_text_tower(encoder: Encoder, **options: Any) -> bool:
@@ -112,7 +112,7 @@ class TextTower:
         self.model: Any = encoder
         if isinstance(encoder, nn.Module):
             check_text_tower(encoder)
-            self.name: str = self.model.name_or_path
+            self.name = str(encoder.name_or_path)
         else:
             self.name = os.fspath(encoder).removeprefix(_PREFIX)
             check_text_tower(_PREFIX + self.name, **options)

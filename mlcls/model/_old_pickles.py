@@ -58,11 +58,11 @@ def _restore_backbone(backbone: Backbone, state: dict[str, Any]) -> None:
 
 
 def _restore_classifier(model: Classifier, state: dict[str, Any]) -> None:
-    loose = [state.pop(name, None) for name in ("class_names", "_thresholds", "calibration")]
+    names, cuts, fit = (state.pop(n, None) for n in ("class_names", "_thresholds", "calibration"))
     single_label = bool(state.pop("single_label", False))
     nn.Module.__setstate__(model, state)
     if "_decisions" not in state:
-        decisions = Decisions(*loose, single_label)
+        decisions = Decisions(names, cuts, fit, single_label)
         model._decisions = decisions.declared_for(LogitsOnly(model), model.backbone)
 
 
@@ -70,8 +70,10 @@ def keep_them_loading() -> None:
     for old, new in _MOVED.items():
         module, name = old.split(":")
         setattr(sys.modules.setdefault(module, ModuleType(module)), name, resolve_name(new))
-    for cls, defaults in _ADDED.items():
-        for name, value in defaults.items():
+    restorers: dict[type, dict[str, object]] = {
+        Backbone: {"__setstate__": _restore_backbone},
+        Classifier: {"__setstate__": _restore_classifier},
+    }
+    for cls, attributes in (*_ADDED.items(), *restorers.items()):
+        for name, value in attributes.items():
             setattr(cls, name, value)
-    for cls, restore in ((Backbone, _restore_backbone), (Classifier, _restore_classifier)):
-        cls.__setstate__ = restore  # type: ignore[attr-defined]

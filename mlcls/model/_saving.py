@@ -69,7 +69,7 @@ def describe(
         "saved_with": {package: version(package) for package in packages},
         **parts,
         "preprocessing": preprocessing and _preprocessing_config(preprocessing),
-        "training_sizes": sizes and [list(size) for size in sizes],
+        "training_sizes": None if sizes is None else [list(size) for size in sizes],
         "class_names": decisions.class_names and list(decisions.class_names),
         "single_label": decisions.single_label,
         "thresholds": decisions.thresholds,
