@@ -63,7 +63,7 @@ def main(arguments: list[str] | None = None) -> None:
         "features, also give every row three seeds",
     )
     parser.add_argument("--seeds", type=int, default=3, help="for consistency and cadm")
-    parser.add_argument("--weights", type=float, nargs="+", default=[1, 0.1, 3], help="λ to try")
+    parser.add_argument("--weights", type=float, nargs="+", default=[1, 0.1, 0.03], help="λ to try")
     parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
     options, options.common = parser.parse_known_args(arguments)
     for name in options.only:
