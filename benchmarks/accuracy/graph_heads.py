@@ -41,10 +41,11 @@ def add_gcn_tables(study: Study) -> Iterator[str]:
 
 
 def draw_graph(study: Study) -> None:
-    """The paper's figure 5, for the first test photo that has three labels, which get a star."""
+    """The paper's figure 5, for the first test photo whose three labels, starred, are all found."""
     row = default_row("add_gcn")
     head, test = study.trained(row, study.tune(row))[0], study.features(row, "test")
-    photo = test.select((test.targets.sum(dim=1) == 3).nonzero()[0])
+    is_right = ((predict(head, test) > 0) == test.targets).all(dim=1)
+    photo = test.select((is_right & (test.targets.sum(dim=1) == 3)).nonzero()[0])
     names = [f"★ {n}" if has else n for n, has in zip(study.names, photo.targets[0], strict=True)]
     figure = plot.label_graph(predict(head, photo, "adjacency")[0], names)
     figure.savefig(study.options.out / "add-gcn.png", dpi=80)
@@ -57,8 +58,8 @@ def bare(**options: object) -> Row:
 
 
 def mladg_tables(study: Study) -> Iterator[str]:
-    whole = default_row("mladg")
-    others = variant("mladg", width=512), variant("mladg", map_logits=False), bare()
+    whole = default_row("mladg", 3)
+    others = variant("mladg", 3, width=512), variant("mladg", map_logits=False), bare()
     yield ablation_table(study, "MLADG's defaults", whole, *others)
     yield readings_table(study, whole, bare())
     first = bare(multi_level=False, class_attention=False)

@@ -51,8 +51,8 @@ class MLADGOutput(NamedTuple):
 class MLADGHead(nn.Module):
     """`mladg`: evidence from several stages, passed between labels by graph attention.
 
-    From a paper in the journal Computer Engineering, which gives no widths, classifier or
-    normalisation. The first and last lines are largely our reading.
+    "Multi Level Attention based Dynamic Graph", from the journal Computer Engineering. The paper
+    gives no widths, classifier or normalisation. The first and last lines are largely our reading.
 
         v    = dropout(ReLU(3×3 mean of MultiLevelAttention(stages)))
         x, S = ClassAttention(v);   h = LabelGuidedAttention(v, e)

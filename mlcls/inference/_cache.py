@@ -20,7 +20,10 @@ from mlcls.photos import READING_VERSION, Photo, Preprocessing
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
 # The attributes of a module that change no feature, and the private ones that do.
-_IDLE = ("training", "grad_checkpointing", "gradient_checkpointing", "name_or_path", "inplace")
+_IDLE = (
+    *("training", "grad_checkpointing", "gradient_checkpointing", "name_or_path", "inplace"),
+    "preprocessing",  # A checkpoint's own. The one in use counts separately.
+)
 _ACTIVE = ("_disable_adapters", "_active_adapter")
 
 

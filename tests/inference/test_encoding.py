@@ -10,7 +10,8 @@ from PIL import Image
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
-from mlcls import Classifier
+from mlcls import Classifier, create_model
+from tests.backbone.tiny_towers import save_tiny_towers
 from tests.model.saves import tiny
 
 HALF = {"rtol": 2e-3, "atol": 1e-3}
@@ -96,6 +97,15 @@ def test_another_backbone_gets_its_own_features(change, model, photos, cache):
     assert count_computed(model, photos[:2], cache) == 2
     CHANGES[change](model.backbone)
     assert count_computed(model, photos[:2], cache) == 2
+
+
+def test_a_saved_tagger_finds_the_features_of_the_one_that_was_trained(photos, cache, tmp_path):
+    save_tiny_towers(towers := tmp_path / "towers")
+    model = create_model(f"transformers:{towers}", "text_match", class_names=["a"], pretrained=True)
+    model.encode(photos, cache=cache)
+    model.save_pretrained(tmp_path / "saved")
+    Classifier.from_pretrained(tmp_path / "saved").encode(photos, cache=cache)
+    assert len([*cache.glob("*.features")]) == 1
 
 
 def test_a_changed_photo_is_noticed_though_it_keeps_its_size_and_date(model, cache, tmp_path):
