@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial
 from types import ModuleType
@@ -19,6 +17,7 @@ from timm.data import constants
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from mlcls._logs import no_token_warnings, unlogged
 from mlcls.backbone._library import refuse_options
 from mlcls.backbone._sizes import Size
 from mlcls.backbone.depth import Matcher
@@ -82,8 +81,7 @@ def create(name: str, pretrained: bool, size: Size | None, options: dict[str, An
         for keys in (DOWNLOAD_OPTIONS, _WEIGHT_OPTIONS, _STATISTICS)
     )
     weights.setdefault("dtype", torch.get_default_dtype())
-    # SigLIP's default text config draws a warning about two tokens that it never uses.
-    with _unlogged("configuration_utils", "os_token_id must be"):
+    with no_token_warnings():
         config = _package().AutoConfig.from_pretrained(name, trust_remote_code=False, **source)
     config = getattr(config, "vision_config", config)
     cls = _model_class(config.model_type)
@@ -103,7 +101,7 @@ def create(name: str, pretrained: bool, size: Size | None, options: dict[str, An
 
 def load(cls: type[PreTrainedModel], name: str, **options: Any) -> Any:
     """`from_pretrained`, which needs every weight and does not list those of other towers."""
-    with _unlogged("modeling_utils", "LOAD REPORT"):
+    with unlogged("modeling_utils", "LOAD REPORT"):
         loaded: Any = cls.from_pretrained(
             name, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
@@ -117,19 +115,6 @@ def load(cls: type[PreTrainedModel], name: str, **options: Any) -> Any:
             "shapes there; leave out the options that change a layer's size"
         )
     return model
-
-
-@contextmanager
-def _unlogged(module: str, words: str) -> Iterator[None]:
-    def is_wanted(record: logging.LogRecord) -> bool:
-        return words not in record.getMessage()
-
-    logger = logging.getLogger(f"transformers.{module}")
-    logger.addFilter(is_wanted)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_wanted)
 
 
 def copy(model: Model, size: Size | None, options: dict[str, Any]) -> nn.Module:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from mlcls._checks import check_choice, checked_class_names
+from mlcls._logs import no_token_warnings
 from mlcls._precision import autocast_off
 
 Encoder = str | os.PathLike[str] | nn.Module
@@ -116,9 +117,10 @@ class TextTower:
         else:
             self.name = os.fspath(encoder).removeprefix(_PREFIX)
             check_text_tower(_PREFIX + self.name, **options)
-            self.model, report = _transformers().AutoModel.from_pretrained(
-                self.name, dtype=torch.float32, output_loading_info=True, **options
-            )
+            with no_token_warnings():
+                self.model, report = _transformers().AutoModel.from_pretrained(
+                    self.name, dtype=torch.float32, output_loading_info=True, **options
+                )
             if missing := sorted(report["missing_keys"])[:5]:
                 raise ValueError(f"expected a whole text tower, but {self.name} lacks {missing}")
         if not self.name:
@@ -127,7 +129,8 @@ class TextTower:
                 "folder with save_pretrained, and pass that"
             )
         try:
-            self.tokenizer = _transformers().AutoTokenizer.from_pretrained(self.name, **options)
+            with no_token_warnings():
+                self.tokenizer = _transformers().AutoTokenizer.from_pretrained(self.name, **options)
         except ValueError as error:
             raise ValueError(f"expected a tokenizer beside {self.name}: {error}") from error
         self.length = self.model.config.text_config.max_position_embeddings
