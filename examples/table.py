@@ -34,6 +34,7 @@ EPOCHS = 8
 LEAST_STEPS, LEAST_STEPS_FROM_NAMES = 600, 150
 LEARNING_RATES = {"text_match": 1e-2, "avg_pool": 1e-2, "linear": 1e-3, "interventional": 3e-4}
 VALIDATIONS = 10
+FEW_PHOTOS = 10
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -136,6 +137,26 @@ def fit(
     model.head.load_state_dict(best[1])
 
 
+def show(
+    reports: dict[str, mlcls.metrics.Report], names: list[str], folder: Path, photos: list[Path]
+) -> None:
+    report = reports["Trained"]
+    print("\nOn the test photos, in percent. Brackets hold 95% intervals.\n")
+    print(report.per_class_table(names, sort_by="AP"), report, sep="\n\n", end="\n\n")
+    for title, each in reports.items():
+        print(f"{title:9}  {100 * each['mAP']:5.1f} mAP  {100 * each['OF1']:5.1f} OF1")
+    if "No labels" in reports:
+        print('"No labels" is the same model before training, which knows only the names.')
+    print("mAP judges the ranking of the photos, and OF1 the decisions. See docs/metrics.md.")
+    if rare := int((report.per_class["positives"] < FEW_PHOTOS).sum()):
+        print(f"{rare} tags are on fewer than {FEW_PHOTOS} test photos, so their scores are rough.")
+
+    print(f"\nThe model is saved in {folder}. Its tags for some of the test photos:")
+    saved = mlcls.Classifier.from_pretrained(folder)
+    for path, labels in zip(photos, saved.predict(photos, progress=False), strict=True):
+        print(f"{path.name}:", ", ".join(f"{name} {chance:.0%}" for name, chance in labels))
+
+
 def main(arguments: list[str] | None = None) -> mlcls.metrics.Report:
     args = parse(arguments)
     torch.manual_seed(0)
@@ -194,13 +215,7 @@ def main(arguments: list[str] | None = None) -> mlcls.metrics.Report:
     with open(args.out / "split.csv", "w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(split)
 
-    print(report.per_class_table(names, sort_by="AP"), report, sep="\n\n", end="\n\n")
-    for title, each in reports.items():
-        print(f"{title:9}  {100 * each['mAP']:5.1f} mAP  {100 * each['OF1']:5.1f} OF1")
-    shown = [paths[row] for row in test[:3]]
-    saved = mlcls.Classifier.from_pretrained(args.out)
-    for path, labels in zip(shown, saved.predict(shown, progress=False), strict=True):
-        print(f"{path.name}:", ", ".join(f"{name} {chance:.0%}" for name, chance in labels))
+    show(reports, names, args.out, [paths[row] for row in test[:3]])
     return report
 
 

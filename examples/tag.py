@@ -1,11 +1,11 @@
 """Tag every photo in a folder and its subfolders, with a saved model or from names alone.
 
-    python examples/tag.py model photos --out tags.csv
-    python examples/tag.py photos --names dog frisbee "park bench" --out tags.csv
-    torchrun --nproc-per-node 2 examples/tag.py model photos --out tags.csv
+    python examples/tag.py model photos --out predicted.csv
+    python examples/tag.py photos --names dog frisbee "park bench" --out predicted.csv
+    torchrun --nproc-per-node 2 examples/tag.py model photos --out predicted.csv
 
 Rows are written as they are ready. Run the same command again to go on after an interruption, or
-to tag the photos that have been added. Files that cannot be read are listed in tags.unreadable.csv.
+to tag the photos that have been added. Files that cannot be read are listed in a second table.
 """
 
 import argparse
@@ -44,7 +44,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("model", nargs="?", help="a saved model or, with --names, a backbone")
     parser.add_argument("folder", type=Path, help="the folder of the photos")
-    parser.add_argument("--out", type=Path, default=Path("tags.csv"), help="the CSV file to write")
+    parser.add_argument("--out", type=Path, default="predicted.csv", help="the CSV file to write")
     parser.add_argument("--names", nargs="+", help="the tags, or a file with one on each line")
     parser.add_argument("--probabilities", action="store_true", help="add a column for each class")
     args = parser.parse_intermixed_args(arguments)
@@ -142,8 +142,7 @@ def resume(out: Path, run: str) -> set[str]:
         return set()
     if not record.exists() or record.read_text() != run:
         raise SystemExit(
-            f"{out} was not written with this model, folder and options; choose another --out, or "
-            "delete it"
+            f"{out} was not written with this model, folder and options; choose another --out"
         )
     done, size = set(), 0
     with out.open("r+b") as file:
@@ -206,7 +205,8 @@ def main(arguments: list[str] | None = None) -> None:
         dist.init_process_group("gloo")
     if ranks == 1 or dist.get_rank() == 0:
         args.out.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{args.out}.lock", timeout=0):  # Two runs at once would double the rows.
+        # Two runs at once would double the rows.
+        with FileLock(args.out.with_name(f".{args.out.name}.lock"), timeout=0):
             write(model, args, ranks)
     else:
         while on_all_ranks(partial(tag, model, args), []):

@@ -50,9 +50,10 @@ def split_of(folder):
         return {row["id"]: row["split"] for row in csv.DictReader(file)}
 
 
-def test_the_saved_model_makes_the_decisions_that_the_report_judged(folder):
+def test_the_saved_model_makes_the_decisions_that_the_report_judged(folder, capsys):
     report = run(folder, "--epochs", "30", "--lr", "0.3")
     assert report["mAP"] > 0.75
+    assert f"{len(NAMES)} tags are on fewer than 10 test photos" in capsys.readouterr().out
 
     ids = [id for id, part in split_of(folder).items() if part == "test"]
     table = mlcls.labels.read_table(folder / "tags.csv", tags="labels", separator=" ")

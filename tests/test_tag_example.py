@@ -70,7 +70,7 @@ def test_read_table_gives_back_what_predict_says(tmp_path, run, names, options):
     photos = add_photos(tmp_path / "photos", files)
     run("--probabilities")
 
-    table = mlcls.labels.read_table("tags.csv", tags="tags", separator="|", class_names=names)
+    table = mlcls.labels.read_table("predicted.csv", tags="tags", separator="|", class_names=names)
     assert sorted(table.ids) == sorted(files)
     predicted = model.predict([photos / id for id in table.ids], progress=False)
     assert table.targets.tolist() == [[n in dict(labels) for n in names] for labels in predicted]
@@ -78,7 +78,9 @@ def test_read_table_gives_back_what_predict_says(tmp_path, run, names, options):
     for name in names:
         for written, labels in zip(table.column(f"p({name})"), predicted, strict=True):
             assert name not in dict(labels) or abs(float(written) - dict(labels)[name]) < 1e-4
-    assert not any(cell.startswith(tuple("=+-@")) for row in rows_of("tags.csv") for cell in row)
+    assert not any(
+        cell.startswith(tuple("=+-@")) for row in rows_of("predicted.csv") for cell in row
+    )
 
 
 @pytest.mark.slow
@@ -88,7 +90,7 @@ def test_names_alone(tmp_path, run):
     Path("names.txt").write_text("dog\n\npark bench\n")
     for given in [names, ["names.txt"], ["dog, park bench"]]:  # Each continues the same file.
         MAIN([backbone, "photos", "--probabilities", "--names", *given])
-    header, *rows = rows_of("tags.csv")
+    header, *rows = rows_of("predicted.csv")
     assert header == ["image", "tags", "p(dog)", "p(park bench)"]
     model = mlcls.create_model(backbone, "text_match", class_names=names, pretrained=True)
     logits = model.predict_logits([photos / file for file in numbered(3)], progress=False)
@@ -105,20 +107,20 @@ def test_an_unreadable_file_is_listed_and_tried_again(tmp_path, run):
     (photos / "notes.txt").touch()
     (photos / "circle").symlink_to(photos)
     run()
-    assert [row[0] for row in rows_of("tags.csv")] == ["image", "a.png", "c.png"]
-    assert [row[0] for row in rows_of("tags.unreadable.csv")] == ["image", "'=b.jpg"]
+    assert [row[0] for row in rows_of("predicted.csv")] == ["image", "a.png", "c.png"]
+    assert [row[0] for row in rows_of("predicted.unreadable.csv")] == ["image", "'=b.jpg"]
 
     add_photos(photos, ["=b.jpg"])
     run()
-    assert [row[0] for row in rows_of("tags.csv")] == ["image", "a.png", "c.png", "'=b.jpg"]
-    assert not Path("tags.unreadable.csv").exists()
+    assert [row[0] for row in rows_of("predicted.csv")] == ["image", "a.png", "c.png", "'=b.jpg"]
+    assert not Path("predicted.unreadable.csv").exists()
 
 
 def test_a_file_that_is_cut_anywhere_is_completed(tmp_path, run):
     save_model(tmp_path / "model")
     add_photos(tmp_path / "photos", ODD_FILES)
     run()
-    whole = (out := Path("tags.csv")).read_bytes()
+    whole = (out := Path("predicted.csv")).read_bytes()
     for size in [0, 4, 11, 12, whole.index("é".encode()) + 1, len(whole) - 1, len(whole)]:
         out.write_bytes(whole[:size])
         run()
@@ -130,7 +132,7 @@ def test_another_run_s_file_is_left_alone(tmp_path, run, change):
     model = save_model(tmp_path / "model")
     add_photos(tmp_path / "photos", ["a.png"])
     if change == "own table":
-        Path("tags.csv").write_text("image,tags\nb.png,cat")
+        Path("predicted.csv").write_text("image,tags\nb.png,cat")
     else:
         run()
     if change == "weights":
@@ -138,10 +140,10 @@ def test_another_run_s_file_is_left_alone(tmp_path, run, change):
     if change == "thresholds":
         model.thresholds = model.thresholds + 1
         model.save_pretrained(tmp_path / "model")
-    before = Path("tags.csv").read_bytes()
+    before = Path("predicted.csv").read_bytes()
     with pytest.raises(SystemExit, match="choose another --out"):
         run(*["--probabilities"] * (change == "columns"))
-    assert Path("tags.csv").read_bytes() == before
+    assert Path("predicted.csv").read_bytes() == before
 
 
 def test_stale_thresholds_and_an_empty_folder_are_refused(tmp_path, run):
@@ -156,7 +158,7 @@ def test_stale_thresholds_and_an_empty_folder_are_refused(tmp_path, run):
     add_photos(tmp_path / "photos", ["a.png"])
     with pytest.raises(ValueError, match="tune_decisions"):
         run()
-    assert not Path("tags.csv").exists()
+    assert not Path("predicted.csv").exists()
 
 
 @pytest.mark.slow
@@ -173,7 +175,7 @@ def test_a_killed_run_that_two_ranks_finish_equals_one_process(tmp_path, run):
     command = [str(SCRIPT), "model", "photos", "--probabilities"]
     environment = {**os.environ, "PYTHONPATH": str(SCRIPT.parents[1]), "OMP_NUM_THREADS": "1"}
     with subprocess.Popen([sys.executable, *command], env=environment) as process:
-        out, deadline = Path("tags.csv"), time.monotonic() + 300
+        out, deadline = Path("predicted.csv"), time.monotonic() + 300
         while process.poll() is None and time.monotonic() < deadline:
             if out.exists() and out.stat().st_size:
                 break
@@ -186,7 +188,7 @@ def test_a_killed_run_that_two_ranks_finish_equals_one_process(tmp_path, run):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     subprocess.run([*torchrun, *command], env=environment, check=True, timeout=600)
     assert rows_of(out) == rows_of("alone.csv")
-    assert rows_of("tags.unreadable.csv") == rows_of("alone.unreadable.csv")
+    assert rows_of("predicted.unreadable.csv") == rows_of("alone.unreadable.csv")
 
 
 @pytest.mark.slow
