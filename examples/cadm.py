@@ -18,7 +18,7 @@ import mlcls
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LEARNING_RATE = 3e-3
-CORRELATION_WEIGHT = 0.5
+CORRELATION_WEIGHT = 0.03
 
 
 class Photos(Dataset):

@@ -9,9 +9,10 @@ from benchmarks.accuracy.__main__ import main
 
 ROWS = {
     "consistency": ["flip, augmentation | 2 |", "flip, maps, λ = 1 |", "flip, maps, λ = 0.1 |"],
+    "consistency-adamw": ["flip, augmentation | 2 |", "flip, maps, λ = 1 |"],
     "consistency-levels": ["one view", "flip, features", "flip, labels"],
     "consistency-scale": ["flip and scale, augmentation", "flip and scale, maps"],
-    "cadm": ["`cadm` |", "with its loss", "balanced=False"],
+    "cadm": ["`cadm` |", "weight 0.03", "balanced=False"],
 }
 
 

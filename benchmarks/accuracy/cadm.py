@@ -11,9 +11,14 @@ from examples.recipes.learning_rates import MULTI_LABEL, RESNET
 from examples.recipes.steps import PlainStep
 from mlcls.losses import BCELoss
 
-ALONE = default_row("cadm", 3)
-BALANCED = Row("`cadm` with its loss", "cadm", correlation_weight=0.5, seeds=3)
-SUMMED = Row("`cadm`, `balanced=False`", "cadm", correlation_weight=0.5, balanced=False, seeds=3)
+
+def with_loss(weight: float, balanced: bool = True) -> Row:
+    name = f"`cadm`, weight {weight:g}" + ("" if balanced else ", `balanced=False`")
+    return Row(name, "cadm", correlation_weight=weight, balanced=balanced, seeds=3)
+
+
+ALONE, RECOMMENDED = default_row("cadm", 3), with_loss(0.03)
+WITH_LOSS = RECOMMENDED, with_loss(0.1), with_loss(0.5), with_loss(0.5, balanced=False)
 # The manual's recipe: AdamW and one cycle, with a tenth of the rate for the backbone.
 RECIPE = [*SMALL_NETWORK, "--lr", MULTI_LABEL["cadm"][RESNET]]
 
@@ -27,7 +32,7 @@ def tables(options: argparse.Namespace) -> Iterator[str]:
             PlainStep(BCELoss(), row.correlation_weight, row.balanced),
             options.seeds,
         )
-        for row in (ALONE, BALANCED, SUMMED)
+        for row in (ALONE, *WITH_LOSS)
     ]
     target = trial.splits["test"].targets
     yield map_table(f"CADM's loss: {trial.title}", results, results[0], target)
@@ -37,5 +42,5 @@ def frozen_tables(options: argparse.Namespace) -> Iterator[str]:
     for data in ("ucmerced", options.coco):
         study = Study(options, RESNET, data)
         alone = study.tune(ALONE)
-        others = [study.tune(row, like=alone) for row in (BALANCED, SUMMED)]
+        others = [study.tune(row, like=alone) for row in WITH_LOSS]
         yield study.table("CADM's loss", [alone, *others])

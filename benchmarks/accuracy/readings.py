@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.accuracy.cadm import ALONE, BALANCED
+from benchmarks.accuracy.cadm import ALONE, RECOMMENDED
 from benchmarks.accuracy.frozen_heads import Row, Study, default_row
 from benchmarks.measure import table_head, table_row
 from examples.recipes.frozen import Features, predict
@@ -133,6 +133,6 @@ def readings_table(study: Study, *rows: Row) -> str:
 
 def tables(options: argparse.Namespace) -> Iterator[str]:
     study = Study(options, RESNET, "ucmerced")
-    yield readings_table(study, ALONE, BALANCED)
+    yield readings_table(study, ALONE, RECOMMENDED)
     for head in ("interventional", "ml_decoder", "query2label"):
         yield readings_table(study, default_row(head))

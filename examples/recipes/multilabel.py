@@ -34,7 +34,7 @@ def multilabel_parser(description: str | None) -> argparse.ArgumentParser:
     add("--cache", default="runs/features", help="where --frozen keeps the features")
     add("--consistency", choices=["flip", "scale", "both"], help="attention consistency's views")
     add("--consistency-weight", type=float, default=0.1, help="λ; 0 only augments")
-    add("--correlation-weight", type=float, default=0.5, help="of cadm's label correlation loss")
+    add("--correlation-weight", type=float, default=0.03, help="of cadm's label correlation loss")
     add("--vectors", help="a word-vector file, for mladg, ml_gcn or ml_decoder")
     add("--conceptnet", help="ConceptNet's assertions, to fuse into mladg's graph")
     add("--graph-weight", type=float, default=0.5, help="the share of co-occurrence in that graph")

@@ -18,8 +18,8 @@ class LabelCorrelationLoss(TargetLoss):
         L = mean_{k∈S} ‖a[k] − ā‖² + mean_{k∉S} max(margin − ‖a[k] − ā‖², 0)
 
     An image without positives gives 0, and unknown labels join neither term. A soft target y counts
-    as y in the first term and in ā, and as 1 − y in the second. Add 0.5·L to the BCE; that weight
-    is our choice.
+    as y in the first term and in ā, and as 1 − y in the second. Add 0.03·L to the BCE. That
+    weight is our choice: larger ones cost accuracy on validation photos.
 
     Args:
         margin: The squared distance beyond which an absent label costs nothing.
