@@ -29,6 +29,7 @@ STUDIES = {
     "readings": (readings.tables, ["ucmerced"]),
     "imperfect": (imperfect_labels.tables, ["coco"]),
     "consistency": (consistency.tables, ["pa100k"]),
+    "consistency-adamw": (consistency.adamw_tables, ["pa100k"]),
     "consistency-levels": (consistency.level_tables, ["pa100k"]),
     "consistency-scale": (consistency.scale_tables, ["pa100k"]),
     "cadm": (cadm.tables, ["pa100k"]),

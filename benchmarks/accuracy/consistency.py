@@ -17,12 +17,13 @@ from examples.recipes.training import Step
 from mlcls import metrics
 from mlcls.transforms import Scale
 
-# The authors' recipe.
-RECIPE = [
+AUTHORS_RECIPE = [
     *SMALL_NETWORK,
     *("--optimizer", "sgd", "--lr", 1e-3, "--backbone-lr", 1e-3, "--weight-decay", 5e-4),
     *("--epochs", 14, "--milestones", 6, 12, "--batch-size", 24),
 ]
+# That of examples/attention_consistency.py: AdamW and one cycle, with a tenth for the backbone.
+EXAMPLE_RECIPE = [*SMALL_NETWORK, "--lr", 1e-2]
 # Whole cells, so that both maps cover the photo exactly, as the paper's 224 and 192 px do.
 SHRINK = Scale(192 / 224, multiple_of=32)
 
@@ -44,6 +45,14 @@ def tables(options: argparse.Namespace) -> Iterator[str]:
     figure.savefig(options.out / "consistency-gains.png")
 
 
+def adamw_tables(options: argparse.Namespace) -> Iterator[str]:
+    study = Study(options, EXAMPLE_RECIPE)
+    weight = study.best_weight()
+    pair = [study.on_maps(chosen, seeds=options.seeds) for chosen in (0, weight)]
+    others = [study.on_maps(other) for other in options.weights if other != weight]
+    yield study.table("Attention consistency", *pair, *others)
+
+
 def level_tables(options: argparse.Namespace) -> Iterator[str]:
     study = Study(options)
     weight = study.best_weight()
@@ -59,8 +68,8 @@ def scale_tables(options: argparse.Namespace) -> Iterator[str]:
 
 
 class Study(Trial):
-    def __init__(self, options: argparse.Namespace) -> None:
-        super().__init__(options, "pa100k", RECIPE)
+    def __init__(self, options: argparse.Namespace, recipe: list = AUTHORS_RECIPE) -> None:
+        super().__init__(options, "pa100k", recipe)
         self.options = options
         self.plain = PlainStep(create_loss("weighted_bce", self.targets))
 
