@@ -6,7 +6,7 @@ RESNET, DINOV2 = "resnet18.a1_in1k", "transformers:facebook/dinov2-small"
 MULTI_LABEL = {
     "linear": {RESNET: 1e-2, DINOV2: 1e-3},
     "avg_pool": {RESNET: 1e-2, DINOV2: 3e-3},
-    "max_pool": {RESNET: 1e-3, DINOV2: 3e-2},
+    "max_pool": {RESNET: 1e-3, DINOV2: 1e-2},
     "lse_pool": {RESNET: 3e-3, DINOV2: 3e-3},
     "add_gcn": {RESNET: 3e-3, DINOV2: 3e-3},
     "cadm": {RESNET: 3e-3, DINOV2: 3e-3},
