@@ -18,6 +18,8 @@ from mlcls.heads import select_classes
 from mlcls.heads.registry import recipe_of
 from mlcls.metrics import mean_average_precision
 
+OTHER_WIDTHS = 256, 512  # of mladg
+
 
 def variant(head: str, seeds: int = 1, **options: object) -> Row:
     name = ", ".join(f"`{key}={value!r}`".replace("'", '"') for key, value in options.items())
@@ -59,8 +61,10 @@ def bare(**options: object) -> Row:
 
 def mladg_tables(study: Study) -> Iterator[str]:
     whole = default_row("mladg", 3)
-    others = variant("mladg", 3, width=512), variant("mladg", map_logits=False), bare()
-    yield ablation_table(study, "MLADG's defaults", whole, *others)
+    widths = [variant("mladg", 3, width=width) for width in OTHER_WIDTHS]
+    yield ablation_table(study, "MLADG's width", whole, *widths)
+    without = variant("mladg", map_logits=False), bare()
+    yield ablation_table(study, "MLADG's class maps", default_row("mladg"), *without)
     yield readings_table(study, whole, bare())
     first = bare(multi_level=False, class_attention=False)
     parts = first, bare(label_guided=False), bare(dynamic_graph=False)
@@ -79,7 +83,8 @@ def cost_table() -> str:
     """The time of a training step does not depend on the features' values, so they are random."""
     stages = [torch.randn(32, 384, 16, 16).half() for _ in range(3)]
     batch = Features(stages, (torch.rand(32, 80) < 0.04).float())
-    rows = default_row("add_gcn"), default_row("mladg"), variant("mladg", width=512)
+    rows = [default_row("add_gcn"), default_row("mladg")]
+    rows += [variant("mladg", width=width) for width in OTHER_WIDTHS]
     times: list[list[float]] = [[] for _ in rows]
     for _ in range(5):
         for row, seconds in zip(rows, times, strict=True):

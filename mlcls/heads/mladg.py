@@ -99,7 +99,7 @@ class MLADGHead(nn.Module):
         *,
         graph: Tensor | None = None,
         label_vectors: Tensor | None = None,
-        width: int = 256,
+        width: int = 384,
         node_width: int = 128,
         num_heads: int = 4,
         depth: int = 2,
