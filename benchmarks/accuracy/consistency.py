@@ -33,13 +33,11 @@ def tables(options: argparse.Namespace) -> Iterator[str]:
     from mlcls import plot
 
     study = Study(options)
-    weight, target = study.best_weight(), study.splits["test"].targets
-    pair = [study.on_maps(chosen, seeds=options.seeds) for chosen in (0, weight)]
-    others = [study.on_maps(other) for other in options.weights if other != weight]
-    yield study.table("Attention consistency", *pair, *others)
+    results, target = study.weight_trial(), study.splits["test"].targets
+    yield study.table("Attention consistency", *results)
     baseline, ours = (
         torch.stack([metrics.average_precision(run["logits"], target) for run in result.runs])
-        for result in pair
+        for result in results[:2]
     )
     figure = plot.average_precision(ours.mean(0), study.names, baseline=baseline.mean(0))
     figure.savefig(options.out / "consistency-gains.png")
@@ -47,10 +45,7 @@ def tables(options: argparse.Namespace) -> Iterator[str]:
 
 def adamw_tables(options: argparse.Namespace) -> Iterator[str]:
     study = Study(options, EXAMPLE_RECIPE)
-    weight = study.best_weight()
-    pair = [study.on_maps(chosen, seeds=options.seeds) for chosen in (0, weight)]
-    others = [study.on_maps(other) for other in options.weights if other != weight]
-    yield study.table("Attention consistency", *pair, *others)
+    yield study.table("Attention consistency", *study.weight_trial())
 
 
 def level_tables(options: argparse.Namespace) -> Iterator[str]:
@@ -82,6 +77,12 @@ class Study(Trial):
         views = "flip and scale" if scale else "flip"
         name = f"{views}, maps, λ = {weight:g}" if weight else f"{views}, augmentation"
         return self.arm(name, ConsistencyStep(self.plain, True, scale, weight, SHRINK), seeds)
+
+    def weight_trial(self) -> list[Result]:
+        """Augmentation and the best λ with several seeds, then the other values with one."""
+        best = self.best_weight()
+        pair = [self.on_maps(weight, seeds=self.options.seeds) for weight in (0, best)]
+        return pair + [self.on_maps(other) for other in self.options.weights if other != best]
 
     def best_weight(self) -> float:
         return max(self.options.weights, key=lambda weight: self.on_maps(weight).mean("validation"))
