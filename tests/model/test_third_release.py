@@ -97,4 +97,4 @@ def test_pickled_losses_metrics_features_and_tables(pickled):
         assert_close(criterion(pickled["scores"], pickled["targets"]), value)
     assert pickled["metrics"].compute()["mAP"] == pytest.approx(pickled["report"]["mAP"])
     assert_close(pickled["features"][:], pickled["feature_rows"])
-    assert pickled["table"].column("split") == ["train", "test"]
+    assert pickled["table"].class_names == ["cat", "dog", "sofa"]
