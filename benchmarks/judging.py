@@ -16,7 +16,13 @@ from torch import Tensor, nn
 
 import mlcls
 from benchmarks.measure import table_head, table_row
-from examples.recipes.frozen import Features, cached_features, fit_head, frozen_settings, predict
+from examples.recipes.frozen import (
+    EncodedSplit,
+    cached_features,
+    fit_head,
+    frozen_settings,
+    predict,
+)
 from examples.recipes.photos import read_tagged
 from mlcls.metrics import (
     calibrate,
@@ -30,7 +36,7 @@ LEARNING_RATES = [3e-4, 1e-3, 3e-3, 1e-2, 3e-2]
 BINS, FOLDS, FLIPPED_SHARE = 15, 5, 0.05
 
 
-def trained(data: Features, criterion: nn.Module, lr: float, seed: int) -> nn.Module:
+def trained(data: EncodedSplit, criterion: nn.Module, lr: float, seed: int) -> nn.Module:
     def step(head: nn.Module, features: Tensor, target: Tensor, epoch: int) -> Tensor:
         return criterion(head(features).logits, target)
 
@@ -39,7 +45,7 @@ def trained(data: Features, criterion: nn.Module, lr: float, seed: int) -> nn.Mo
     return fit_head(head, data, lr, step, seed=seed)
 
 
-def best_learning_rate(train: Features, val: Features, criterion: nn.Module) -> float:
+def best_learning_rate(train: EncodedSplit, val: EncodedSplit, criterion: nn.Module) -> float:
     def validation_map(lr: float) -> float:
         return mean_average_precision(predict(trained(train, criterion, lr, 0), val), val.targets)
 
@@ -65,7 +71,7 @@ def judged(logits: Tensor, target: Tensor) -> list[float]:
 
 
 def calibration_rows(
-    head: nn.Module, val: Features, test: Features
+    head: nn.Module, val: EncodedSplit, test: EncodedSplit
 ) -> Iterator[tuple[str, list[float]]]:
     logits = predict(head, test)
     yield "as trained", judged(logits, test.targets)
@@ -117,7 +123,7 @@ def print_decisions(logits: Tensor, target: Tensor, draws: int) -> None:
         print_means(runs, 1, str(size))
 
 
-def out_of_fold_logits(data: Features, lr: float, seed: int) -> Tensor:
+def out_of_fold_logits(data: EncodedSplit, lr: float, seed: int) -> Tensor:
     fold = torch.randperm(len(data)) % FOLDS
     logits = torch.empty_like(data.targets)
     for held_out in (fold == number for number in range(FOLDS)):
@@ -126,7 +132,7 @@ def out_of_fold_logits(data: Features, lr: float, seed: int) -> Tensor:
     return logits
 
 
-def flip_rows(data: Features, lr: float, seed: int) -> Iterator[tuple[str, list[float]]]:
+def flip_rows(data: EncodedSplit, lr: float, seed: int) -> Iterator[tuple[str, list[float]]]:
     """For each way of choosing suspects, their number, and the flips that each tool finds."""
     from cleanlab.multilabel_classification.filter import find_multilabel_issues_per_class
     from cleanlab.multilabel_classification.rank import get_label_quality_scores_per_class
@@ -168,7 +174,9 @@ def print_means(runs: list[dict[str, list[float]]], digits: int, *first: str) ->
         )
 
 
-def print_calibration(train: Features, val: Features, test: Features, seeds: int) -> None:
+def print_calibration(
+    train: EncodedSplit, val: EncodedSplit, test: EncodedSplit, seeds: int
+) -> None:
     print(table_head("Loss", "Logits", "ECE", "ECE by class", "Log loss", "OF1", "mAP"))
     for criterion in mlcls.losses.AsymmetricLoss(), mlcls.losses.BCELoss():
         lr = best_learning_rate(train, val, criterion)
@@ -177,9 +185,11 @@ def print_calibration(train: Features, val: Features, test: Features, seeds: int
         print_means(runs, 2, f"`{type(criterion).__name__}` at {lr}")
 
 
-def print_wrong_labels(train: Features, val: Features, test: Features, seeds: int) -> None:
+def print_wrong_labels(
+    train: EncodedSplit, val: EncodedSplit, test: EncodedSplit, seeds: int
+) -> None:
     lr, parts = best_learning_rate(train, val, mlcls.losses.BCELoss()), (train, val, test)
-    data = Features(
+    data = EncodedSplit(
         [torch.cat([p.stages[0] for p in parts])], torch.cat([p.targets for p in parts])
     )
     print(f"{FLIPPED_SHARE:.0%} of {data.targets.sum():,.0f} positives are flipped.\n")
@@ -187,10 +197,10 @@ def print_wrong_labels(train: Features, val: Features, test: Features, seeds: in
     print_means([dict(flip_rows(data, lr, seed)) for seed in range(seeds)], 0)
 
 
-def pooled(data: Features) -> Features:
+def pooled(data: EncodedSplit) -> EncodedSplit:
     """`avg_pool` starts with this mean, so taking it once changes nothing but the time."""
     means = [chunk.float().mean((2, 3), keepdim=True) for chunk in data.stages[-1].split(64)]
-    return Features([torch.cat(means)], data.targets.float())
+    return EncodedSplit([torch.cat(means)], data.targets.float())
 
 
 def main() -> None:

@@ -5,7 +5,13 @@ import torch
 from PIL import Image
 
 import mlcls
-from examples.recipes.frozen import Features, cached_features, fit_head, frozen_settings, predict
+from examples.recipes.frozen import (
+    EncodedSplit,
+    cached_features,
+    fit_head,
+    frozen_settings,
+    predict,
+)
 from examples.recipes.photos import Photos, read_tagged
 
 
@@ -43,7 +49,7 @@ def test_earlier_stages_are_pooled_to_the_last_grid(splits, tmp_path):
 @pytest.fixture
 def data():
     targets = (torch.rand(64, 3) < 0.5).float()
-    return Features([targets[:, :, None, None].repeat(1, 1, 2, 2).half()], targets)
+    return EncodedSplit([targets[:, :, None, None].repeat(1, 1, 2, 2).half()], targets)
 
 
 def test_a_head_learns_labels_that_its_features_spell_out(data):

@@ -8,9 +8,6 @@ import argparse
 from pathlib import Path
 
 from benchmarks.accuracy import (
-    birds,
-    cadm,
-    consistency,
     frozen_heads,
     graph_heads,
     imperfect_labels,
@@ -21,22 +18,15 @@ from benchmarks.accuracy import (
 )
 from examples.recipes.learning_rates import DINOV2, RESNET
 
-# Each study, and the folders of --data that it reads. "coco" and "birds" stand for those options.
+# Each study, and the folders of --data that it reads. "coco" stands for that option.
 STUDIES = {
     "frozen": (frozen_heads.tables, ["coco", "ucmerced", "pa100k"]),
     "graphs": (graph_heads.tables, ["coco"]),
     "mladg-sweeps": (graph_heads.sweep_tables, ["coco"]),
     "readings": (readings.tables, ["ucmerced"]),
     "imperfect": (imperfect_labels.tables, ["coco"]),
-    "consistency": (consistency.tables, ["pa100k"]),
-    "consistency-adamw": (consistency.adamw_tables, ["pa100k"]),
-    "consistency-levels": (consistency.level_tables, ["pa100k"]),
-    "consistency-scale": (consistency.scale_tables, ["pa100k"]),
-    "cadm": (cadm.tables, ["pa100k"]),
-    "cadm-frozen": (cadm.frozen_tables, ["ucmerced", "coco"]),
     "names": (names.tables, ["coco", "ucmerced", "pa100k", "VOCdevkit"]),
     "names-recipes": (names_recipes.tables, ["coco"]),
-    "birds": (birds.tables, ["birds"]),
     "localization": (localization.tables, ["VOCdevkit"]),
 }
 
@@ -49,9 +39,6 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--coco", default="coco4k", help="a folder in --data, with photos/ and tags.csv"
     )
-    parser.add_argument(
-        "--birds", default="cub20", help="a folder in --data, with train/ and test/"
-    )
     parser.add_argument("--backbones", nargs="+", default=[DINOV2, RESNET], help="to freeze")
     parser.add_argument("--cache", default="runs/features", help="where their features are kept")
     parser.add_argument("--vectors", help="a word-vector file, for mladg and ml_gcn")
@@ -63,8 +50,6 @@ def main(arguments: list[str] | None = None) -> None:
         help="search the learning rate of ablations and slow heads too; on frozen "
         "features, also give every row three seeds",
     )
-    parser.add_argument("--seeds", type=int, default=3, help="for consistency and cadm")
-    parser.add_argument("--weights", type=float, nargs="+", default=[1, 0.1, 0.03], help="λ to try")
     parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
     options, options.common = parser.parse_known_args(arguments)
     for name in options.only:

@@ -14,7 +14,7 @@ import mlcls
 from benchmarks.accuracy.search import Result, Run, search, settings
 from benchmarks.accuracy.tables import map_table
 from examples.recipes.frozen import (
-    Features,
+    EncodedSplit,
     HeadStep,
     Inputs,
     cached_features,
@@ -45,7 +45,6 @@ class Row:
     options: dict[str, Any] = field(default_factory=dict)
     loss: str = "bce"
     correlation_weight: float = 0.0
-    balanced: bool = True
     graph_weight: float = 0.5
     with_mean_patch: bool = False
     hidden_as: str | None = None
@@ -128,7 +127,7 @@ class Study:
             head.load_state_dict(run["weights"])
         return [head.to(DEVICE) for head in heads]
 
-    def features(self, row: Row, split: str) -> Features:
+    def features(self, row: Row, split: str) -> EncodedSplit:
         stages = self.cached(split, num_stages=3)
         if row.head != "linear":
             return stages.last(3 if row.head == "mladg" else 1)
@@ -137,7 +136,7 @@ class Study:
             vectors = [torch.cat([*vectors, stages.stages[-1].mean(dim=(2, 3))], dim=1)]
         return replace(stages, stages=vectors)
 
-    def build(self, row: Row, train: Features) -> tuple[nn.Module, HeadStep]:
+    def build(self, row: Row, train: EncodedSplit) -> tuple[nn.Module, HeadStep]:
         args = settings(multilabel_parser(None), "--head", row.head)
         args.graph_weight = row.graph_weight
         if self.data == self.options.coco:  # The files hold COCO's labels.
@@ -148,7 +147,7 @@ class Study:
 
         def step(head: nn.Module, features: Inputs, target: Tensor, epoch: int) -> Tensor:
             if row.correlation_weight:
-                both = PlainStep(criterion, row.correlation_weight, row.balanced)
+                both = PlainStep(criterion, row.correlation_weight)
                 return both(head, features, target)
             return criterion(logits_of(head, features), target)
 

@@ -11,7 +11,7 @@ import torch
 from benchmarks.accuracy.frozen_heads import Row, Study, default_row
 from benchmarks.accuracy.readings import readings_table
 from benchmarks.measure import table_head, table_row
-from examples.recipes.frozen import Features, fit_head, predict
+from examples.recipes.frozen import EncodedSplit, fit_head, predict
 from examples.recipes.learning_rates import RESNET
 from mlcls import create_head, plot
 from mlcls.heads import select_classes
@@ -82,7 +82,7 @@ def sweep_tables(options: argparse.Namespace) -> Iterator[str]:
 def cost_table() -> str:
     """The time of a training step does not depend on the features' values, so they are random."""
     stages = [torch.randn(32, 384, 16, 16).half() for _ in range(3)]
-    batch = Features(stages, (torch.rand(32, 80) < 0.04).float())
+    batch = EncodedSplit(stages, (torch.rand(32, 80) < 0.04).float())
     rows = [default_row("add_gcn"), default_row("mladg")]
     rows += [variant("mladg", width=width) for width in OTHER_WIDTHS]
     times: list[list[float]] = [[] for _ in rows]

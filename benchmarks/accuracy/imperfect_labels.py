@@ -17,7 +17,13 @@ from torch.utils.data import DataLoader
 import mlcls
 from benchmarks.accuracy.search import Result, Run, kept, search
 from benchmarks.accuracy.tables import map_table
-from examples.recipes.frozen import Features, cached_features, fit_head, frozen_settings, predict
+from examples.recipes.frozen import (
+    EncodedSplit,
+    cached_features,
+    fit_head,
+    frozen_settings,
+    predict,
+)
 from examples.recipes.photos import Photos, Split, read_tagged
 from examples.recipes.processes import DEVICE
 from examples.recipes.steps import UNKNOWN
@@ -46,20 +52,20 @@ class Recipe:
     loss: Loss = field(default_factory=lambda: assuming_absent(losses.BCELoss()))
     epochs: int = 8
     weights: Tensor | None = None
-    mixed: tuple[Features, int] | None = None  # a pool, and how many of it join each batch
+    mixed: tuple[EncodedSplit, int] | None = None  # a pool, and how many of it join each batch
 
 
 @dataclass
 class Case:
     """A training set, and the complete labels on which its methods are chosen and tested."""
 
-    train: Features
-    validation: Features
-    test: Features
+    train: EncodedSplit
+    validation: EncodedSplit
+    test: EncodedSplit
     folder: Path
     seeds: int
 
-    def on(self, train: Features, name: str) -> "Case":
+    def on(self, train: EncodedSplit, name: str) -> "Case":
         return replace(self, train=train, folder=self.folder.with_name(name))
 
     def tuned(self, method: str, recipes: dict[str, Recipe]) -> Result:
@@ -157,7 +163,7 @@ def few_photos(complete: Case, photos: Split, args: argparse.Namespace) -> str:
         case.tuned("BCE", {f"{epochs} epochs": Recipe(epochs=epochs) for epochs in (24, 48)})
     ]
     compute = partial(mixed_features, photos.select(rows), args)
-    pool = Features(**kept(case.folder.parent / "pool-mixup.pt", compute))
+    pool = EncodedSplit(**kept(case.folder.parent / "pool-mixup.pt", compute))
     recipes = {
         f"{epochs} epochs, {count} a batch": Recipe(epochs=epochs, mixed=(pool, count))
         for epochs, count in [(24, 8), (24, 32), (48, 8)]
@@ -175,7 +181,7 @@ def keep_one_positive(targets: Tensor) -> Tensor:
 
 @torch.no_grad()
 def mixed_features(photos: Split, args: argparse.Namespace) -> dict[str, Any]:
-    """The fields of `Features`, for as many mixed images as there are photos."""
+    """The fields of `EncodedSplit`, for as many mixed images as there are photos."""
     backbone = mlcls.Backbone(args.backbone, pretrained=args.pretrained, img_size=args.size)
     backbone.to(DEVICE).eval()
     torch.manual_seed(0)

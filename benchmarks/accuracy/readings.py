@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.accuracy.cadm import ALONE, RECOMMENDED
 from benchmarks.accuracy.frozen_heads import Row, Study, default_row
 from benchmarks.measure import table_head, table_row
-from examples.recipes.frozen import Features, predict
+from examples.recipes.frozen import EncodedSplit, predict
 from examples.recipes.learning_rates import RESNET
 from mlcls.heads import ADDGCNHead, InterventionalHead
 from mlcls.metrics import mean_average_precision
@@ -35,7 +34,7 @@ def variation(values: Tensor) -> float:
     return float((values - values.mean(dim=0)).abs().mean() / values.abs().mean())
 
 
-def swap_loss(head: nn.Module, data: Features) -> float:
+def swap_loss(head: nn.Module, data: EncodedSplit) -> float:
     """The points of mAP that are lost when each photo gets the graph or attention of another."""
     swapped = deepcopy(head)
     if isinstance(swapped, ADDGCNHead):
@@ -52,7 +51,7 @@ def swap_loss(head: nn.Module, data: Features) -> float:
     return 100 * (own - other)
 
 
-def graph_readings(head: nn.Module, data: Features) -> dict[str, float]:
+def graph_readings(head: nn.Module, data: EncodedSplit) -> dict[str, float]:
     graphs = predict(head, data, "adjacency")
     return {
         "Variation": variation(graphs),
@@ -62,7 +61,7 @@ def graph_readings(head: nn.Module, data: Features) -> dict[str, float]:
     }
 
 
-def mladg_readings(head: nn.Module, data: Features) -> dict[str, float]:
+def mladg_readings(head: nn.Module, data: EncodedSplit) -> dict[str, float]:
     peaks = predict(head, data, "maps").amax(dim=(2, 3))
     scores: list[list[Tensor]] = [[] for _ in head.levels.gates]
     hooked = deepcopy(head)
@@ -77,7 +76,7 @@ def mladg_readings(head: nn.Module, data: Features) -> dict[str, float]:
     }
 
 
-def label_vector_readings(head: nn.Module, data: Features) -> dict[str, float]:
+def label_vector_readings(head: nn.Module, data: EncodedSplit) -> dict[str, float]:
     vectors = predict(head, data, "label_vectors")
     return {
         "Variation": variation(vectors),
@@ -85,7 +84,7 @@ def label_vector_readings(head: nn.Module, data: Features) -> dict[str, float]:
     }
 
 
-def part_readings(head: nn.Module, data: Features) -> dict[str, float]:
+def part_readings(head: nn.Module, data: EncodedSplit) -> dict[str, float]:
     attention = predict(head, data, "attention").flatten(2)
     unit = F.normalize(attention, dim=2)
     others = ~torch.eye(attention.shape[1], dtype=torch.bool)
@@ -99,7 +98,7 @@ def part_readings(head: nn.Module, data: Features) -> dict[str, float]:
 
 
 @torch.no_grad()
-def query_readings(head: nn.Module, data: Features) -> dict[str, float]:
+def query_readings(head: nn.Module, data: EncodedSplit) -> dict[str, float]:
     batches = data.batches(torch.arange(len(data)), 32)
     maps = torch.cat([head.attention_maps(features).cpu() for features, _ in batches]).flatten(2)
     return {
@@ -133,6 +132,7 @@ def readings_table(study: Study, *rows: Row) -> str:
 
 def tables(options: argparse.Namespace) -> Iterator[str]:
     study = Study(options, RESNET, "ucmerced")
-    yield readings_table(study, ALONE, RECOMMENDED)
+    with_loss = Row("`cadm`, weight 0.03", "cadm", correlation_weight=0.03, seeds=3)
+    yield readings_table(study, default_row("cadm", 3), with_loss)
     for head in ("interventional", "ml_decoder", "query2label"):
         yield readings_table(study, default_row(head))

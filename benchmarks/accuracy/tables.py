@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from benchmarks.accuracy.search import Result
@@ -26,22 +25,6 @@ def map_table(
         cells = [f"{statistics.mean(scores):.1f}{spread}", _map_gain(result, baseline, target)]
         rows.append([*_start(result), *cells, *(f"{result.mean(key):.3g}" for key in extra)])
     return _table(title, ["Test mAP", f"Against {baseline.name}", *extra.values()], rows)
-
-
-def accuracy_table(title: str, results: Sequence[Result], baseline: Result, target: Tensor) -> str:
-    def hits(result: Result) -> Tensor:
-        return 100.0 * (result.runs[0]["logits"].argmax(dim=1) == target)
-
-    resamples = torch.randint(
-        len(target), (1000, len(target)), generator=torch.Generator().manual_seed(0)
-    )
-    rows = []
-    for result in results:
-        gain = hits(result) - hits(baseline)
-        low, high = gain[resamples].mean(dim=1).quantile(torch.tensor([0.025, 0.975]))
-        interval = "" if result is baseline else _interval(gain.mean(), low, high)
-        rows.append([*_start(result), f"{hits(result).mean():.1f}", interval])
-    return _table(title, ["Test top-1", f"Against {baseline.name}"], rows)
 
 
 def _map_gain(result: Result, baseline: Result, target: Tensor) -> str:

@@ -23,8 +23,8 @@ HeadStep = Callable[[nn.Module, Inputs, Tensor, int], Tensor]
 
 
 @dataclass
-class Features(Dataset):
-    """Features in memory, in place of photos. Indexing gives one tensor, or a list of stages."""
+class EncodedSplit(Dataset):
+    """A split with features in place of images. Indexing gives one tensor, or a list of stages."""
 
     stages: list[Tensor]
     targets: Tensor
@@ -41,11 +41,11 @@ class Features(Dataset):
         stages = [stage[rows].float() for stage in self.stages]
         return stages if len(stages) > 1 else stages[0], self.targets[rows]
 
-    def last(self, num_stages: int = 1) -> "Features":
+    def last(self, num_stages: int = 1) -> "EncodedSplit":
         return replace(self, stages=self.stages[-num_stages:])
 
-    def select(self, rows: Tensor) -> "Features":
-        return Features([stage[rows] for stage in self.stages], self.targets[rows])
+    def select(self, rows: Tensor) -> "EncodedSplit":
+        return EncodedSplit([stage[rows] for stage in self.stages], self.targets[rows])
 
     def batches(self, rows: Tensor, batch_size: int) -> Iterator[tuple[Inputs, Tensor]]:
         """These rows in this order, on the device."""
@@ -79,7 +79,7 @@ def cached_features(
     num_stages: int = 1,
     embedding: bool = False,
     backbone: mlcls.Backbone | None = None,
-) -> Features:
+) -> EncodedSplit:
     """The same in memory, for many short runs. `backbone` saves building it."""
     backbone = backbone or mlcls.Backbone(
         args.backbone,
@@ -94,7 +94,7 @@ def cached_features(
         if num_stages > 1:  # MLADG starts by pooling every stage to the last grid.
             earlier = [F.adaptive_avg_pool2d(stage, last.shape[2:]) for stage in earlier]
         chunks.append([stage.half() for stage in (*earlier, last)])
-    return Features([torch.cat(stage) for stage in zip(*chunks, strict=True)], split.targets)
+    return EncodedSplit([torch.cat(stage) for stage in zip(*chunks, strict=True)], split.targets)
 
 
 def logits_of(head: nn.Module, features: Inputs) -> Tensor:
@@ -108,7 +108,7 @@ def bce_step(head: nn.Module, features: Inputs, target: Tensor, epoch: int) -> T
 
 def fit_head(
     head: nn.Module,
-    data: Features,
+    data: EncodedSplit,
     lr: float,
     step: HeadStep = bce_step,
     *,
@@ -143,7 +143,7 @@ def fit_head(
 
 
 @torch.no_grad()
-def predict(head: nn.Module, data: Features, field: str = "logits") -> Tensor:
+def predict(head: nn.Module, data: EncodedSplit, field: str = "logits") -> Tensor:
     """One field of the head's output for every photo, on the CPU."""
     everything = data.batches(torch.arange(len(data)), 32)
     return torch.cat([getattr(head(features), field).cpu() for features, _ in everything])

@@ -36,7 +36,6 @@ class PlainStep:
 
     criterion: nn.Module
     correlation_weight: float = 0.0
-    balanced: bool = True
 
     def __call__(self, model: nn.Module, inputs: Inputs, target: Tensor) -> Tensor:
         return self.loss(model(inputs), target)
@@ -44,7 +43,7 @@ class PlainStep:
     def loss(self, out: tuple, target: Tensor) -> Tensor:
         loss = self.criterion(out.logits, target)
         if self.correlation_weight:
-            correlation = losses.LabelCorrelationLoss(balanced=self.balanced, ignore_index=UNKNOWN)
+            correlation = losses.LabelCorrelationLoss(ignore_index=UNKNOWN)
             loss = loss + self.correlation_weight * correlation(out.label_vectors, target)
         return loss
 
