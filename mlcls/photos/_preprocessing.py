@@ -19,7 +19,7 @@ from mlcls.photos._opening import Photo
 from mlcls.photos._reading import ReadPhoto, Size
 
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
-MAX_SIDE = 8192
+MAX_SIDE, MAX_TILES = 8192, 16
 
 
 class Framed(NamedTuple):
@@ -41,7 +41,8 @@ class Preprocessing:
     """The size, resizing and normalisation of a model's photos.
 
     The default keeps the whole photo, since a crop can cut a label off. The fields are those of
-    timm's `create_transform`, and `value_range`: black and white in files of more than 8 bits.
+    timm's `create_transform`; `value_range`, which is black and white in files of more than 8 bits;
+    and `tiles`, the number of windows along each side that predicting scores beside the whole.
     """
 
     input_size: tuple[int, int, int]
@@ -51,6 +52,7 @@ class Preprocessing:
     crop_pct: float | None = 1.0
     crop_mode: str | None = "squash"
     value_range: tuple[float, float] | None = None
+    tiles: int = 1
 
     def __post_init__(self) -> None:
         size = tuple(self.input_size) if isinstance(self.input_size, Iterable) else self.input_size
@@ -88,6 +90,10 @@ class Preprocessing:
                     f"such as (0, 4095), got {self.value_range!r}"
                 )
             object.__setattr__(self, "value_range", values)
+        check_sizes(tiles=self.tiles)
+        if self.tiles > MAX_TILES:
+            raise ValueError(f"expected tiles within the limit of {MAX_TILES}, got {self.tiles}")
+        object.__setattr__(self, "tiles", int(self.tiles))
 
     @property
     def resizing(self) -> dict[str, str | float | None]:

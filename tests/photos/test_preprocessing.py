@@ -144,6 +144,7 @@ def test_it_survives_json():
         *(("crop_mode", v) for v in ["left", [], 0]),
         *(("interpolation", v) for v in ["sharp", None, []]),
         *(("value_range", v) for v in [4095, (1, 1), (0, np.inf), (0, 1, 2), "09", (0, None)]),
+        *(("tiles", v) for v in [0, 17, 2.0, True, None, (2, 2)]),
     ],
     ids=lambda value: str(value)[:20],
 )
