@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mlcls.heads.registry import Axes, Options, create_head, recipe_of, registration
+from mlcls.heads.registry import Axes, Options, Registration, create_head, recipe_of
 
 Rows = Sequence[int | None]
 
@@ -35,7 +35,9 @@ def select_classes(head: nn.Module, rows: Rows, **changes: Any) -> nn.Module:
             f"expected a registered head to give other classes or options, got a "
             f"{type(head).__name__}; load the model as it is, and replace its head"
         )
-    kind, count, rows = registration(recipe.name), recipe.num_classes, list(rows)
+    # Of the head's own class, which a later class of the same name does not change.
+    kind: Registration = getattr(head, "_registration")  # noqa: B009
+    count, rows = recipe.num_classes, list(rows)
     kept = [row for row in rows if row is not None]
     if len(set(kept) & set(range(count))) != len(kept):
         raise ValueError(f"expected rows to be None, or distinct and below {count}, got {rows}")
@@ -59,7 +61,7 @@ def select_classes(head: nn.Module, rows: Rows, **changes: Any) -> nn.Module:
 
     def build(options: Options) -> nn.Module:
         with torch.device("cpu"):
-            return create_head(kind.name, recipe.in_channels, len(rows), **options)
+            return create_head(kind.cls, recipe.in_channels, len(rows), **options)
 
     # Two heads from the same random numbers differ just where the changes decide the values.
     with torch.random.fork_rng(devices=[]):

@@ -1,10 +1,10 @@
-"""Heads by name, and the record that each keeps of how it was built."""
+"""What a head is, heads by name, and the record that each keeps of how it was built."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from functools import wraps
 from inspect import signature
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,23 @@ Reads = Literal["map", "embedding", "text_space"] | int
 Axes = int | tuple[int, ...]
 ClassAxes = Mapping[str, Axes] | Callable[..., Mapping[str, Axes]]
 HeadClass = TypeVar("HeadClass", bound=type[nn.Module])
+# A map (B, D, H, W), an embedding (B, E), or several stages from shallow to deep.
+HeadInput = Tensor | Sequence[Tensor]
+
+
+class HeadOutput(Protocol):
+    """A named tuple of batch-first tensors, of which the first is `logits`, of shape (B, K)."""
+
+    @property
+    def logits(self) -> Tensor: ...
+
+
+class Head(Protocol):
+    """A module from a backbone's features to logits. `check_head` tests the rest of its duties."""
+
+    training: bool
+
+    def __call__(self, features: HeadInput, /) -> HeadOutput: ...
 
 
 class Registration(NamedTuple):
@@ -31,9 +48,12 @@ class Registration(NamedTuple):
     class_axes: ClassAxes | None
     upgrade: Callable[[Options], Options]
 
+    def reads_with(self, options: Options) -> Reads:
+        return self.reads(self.defaults | options) if callable(self.reads) else self.reads
+
     def backbone_options(self, options: Options) -> Options:
         """The arguments of a `Backbone` that gives this head what it reads."""
-        reads = self.reads(self.defaults | options) if callable(self.reads) else self.reads
+        reads = self.reads_with(options)
         stages = reads if isinstance(reads, int) else 1
         return {"num_stages": stages} | {key: reads == key for key in ("embedding", "text_space")}
 
@@ -56,13 +76,14 @@ class Recipe(NamedTuple):
 
 
 _HEADS: dict[str, Registration] = {}
+_PER_CLASS = "prior", "graph", "label_vectors"
 
 
 def register_head(
     name: str,
     *,
     reads: Reads | Callable[[Options], Reads] = "map",
-    per_class: Collection[str] = ("prior", "graph", "label_vectors"),
+    per_class: Collection[str] = _PER_CLASS,
     class_axes: ClassAxes | None = None,
     upgrade: Callable[[Options], Options] = dict,
 ) -> Callable[[HeadClass], HeadClass]:
@@ -74,7 +95,8 @@ def register_head(
     through `**kwargs`, only the given ones are recorded.
 
     Args:
-        name: A name that no other head has.
+        name: Any name but a built-in head's. Using it again replaces the earlier class, as when a
+            notebook's cell runs twice. Heads that were already built keep their class.
         reads: What the head takes from the backbone: the final `"map"`, the `"embedding"`, or a
             list of so many stages, in which case `in_channels` is a list too. It may also be a
             function from a dict of the options to one of these. `"text_space"` is the pair of
@@ -101,16 +123,15 @@ def register_head(
         check_choice("reads", reads, ("map", "embedding", "text_space"))
 
     def register(cls: HeadClass) -> HeadClass:
-        if name in _HEADS:
-            owner = _HEADS[name].cls
+        kind = Registration(name, cls, _defaults(cls), reads, per_class, class_axes, upgrade)
+        owner = _HEADS.get(name, kind).cls
+        if owner.__module__.startswith("mlcls.") and owner.__module__ != cls.__module__:
             raise ValueError(
-                f"expected a free name, but {name!r} is taken by {owner.__module__}."
-                f"{owner.__qualname__}; choose another or, in a notebook, restart the kernel"
+                f"expected a name of your own, but {name!r} is taken by the built-in "
+                f"{owner.__name__}, which saved models rely on; choose another"
             )
-        _HEADS[name] = Registration(
-            name, cls, _defaults(cls), reads, per_class, class_axes, upgrade
-        )
-        _record_arguments(_HEADS[name])
+        _record_arguments(kind)
+        _HEADS[name] = kind
         return cls
 
     return register
@@ -127,12 +148,12 @@ def list_heads() -> list[str]:
 
 
 def create_head(
-    name: str, in_channels: int | Sequence[int], num_classes: int, **options: Any
+    name: str | type[nn.Module], in_channels: int | Sequence[int], num_classes: int, **options: Any
 ) -> nn.Module:
-    """Build a head by name.
+    """Build a head from its name or its class.
 
     Args:
-        name: One of `list_heads()`.
+        name: One of `list_heads()`, or a class, which need not be registered.
         in_channels: The width of the features, or of each stage for a head that reads several.
         num_classes: K.
         **options: The options of that head's class.
@@ -147,14 +168,25 @@ def create_head(
     return kind.cls(in_channels, num_classes, **options)
 
 
-def registration(name: str) -> Registration:
-    if isinstance(name, type | nn.Module):
+def registration(head: str | type[nn.Module]) -> Registration:
+    """What is known of a head's name or class.
+
+    A class that is not registered reads what its registered base class reads, or else the map. Its
+    instances have no recipe, so they save as any other module does.
+    """
+    if isinstance(head, nn.Module):
         raise ValueError(
-            "expected the name of a head, got a module or its class; name the class with "
-            "@mlcls.register_head, or join a module to a backbone with Classifier(backbone, head)"
+            f"expected the name or the class of a head, got a built {type(head).__name__}; pass "
+            "its class, or join the module to a backbone with Classifier(backbone, head)"
         )
-    check_choice("head", name, _HEADS)
-    return _HEADS[name]
+    if not isinstance(head, type):
+        check_choice("head", head, _HEADS)
+        return _HEADS[head]
+    base: Registration | None = getattr(head, "_registration", None)
+    if base is not None and base.cls is head:
+        return base
+    reads: Reads | Callable[[Options], Reads] = "map" if base is None else base.reads_with
+    return Registration(head.__name__, head, _defaults(head), reads, _PER_CLASS, None, dict)
 
 
 def recipe_of(head: nn.Module) -> Recipe | None:
@@ -183,7 +215,7 @@ def sample_features(recipe: Recipe, batch: int = 1, grid: Sequence[int] = (4, 6)
 def _defaults(cls: type) -> Options:
     """The default of each option that the signature names."""
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
-        raise TypeError(f"expected a subclass of nn.Module to register, got {cls!r}")
+        raise TypeError(f"expected a subclass of nn.Module as a head, got {cls!r}")
     try:
         sizes = signature(cls).bind_partial("in_channels", "num_classes").arguments
     except TypeError:
@@ -219,7 +251,7 @@ def _record_arguments(kind: Registration) -> None:
         }
         vars(head)["_recipe"] = Recipe(kind.name, options, in_channels, num_classes)
 
-    cls.__init__ = construct_and_record
+    cls.__init__, cls._registration = construct_and_record, kind
 
 
 def _resolved(head: nn.Module, option: str) -> object:

@@ -20,7 +20,7 @@ from mlcls.backbone.saving import (
     rebuild_backbone,
 )
 from mlcls.backbone.trunks import preprocessing_of, trial_image
-from mlcls.heads import Features
+from mlcls.heads import HeadInput
 from mlcls.heads.registry import recipe_of, sample_features
 from mlcls.inference import Decisions
 from mlcls.model._loading import rebuild_head
@@ -116,7 +116,7 @@ def _preprocessing_config(preprocessing: Preprocessing) -> Json:
 
 
 def _backbone_config(
-    backbone: Backbone, image: Tensor | None, features: Features, weights: Tensors
+    backbone: Backbone, image: Tensor | None, features: HeadInput, weights: Tensors
 ) -> Json:
     spec = as_stored(describe_backbone(backbone), "backbone")
     rebuilt = _filled("backbone", lambda: rebuild_backbone(spec, backbone.preprocessing), weights)
@@ -125,7 +125,7 @@ def _backbone_config(
 
 
 def _head_config(
-    head: nn.Module, trunk: nn.Module, features: Features | None, weights: Tensors
+    head: nn.Module, trunk: nn.Module, features: HeadInput | None, weights: Tensors
 ) -> Json | None:
     if (recipe := recipe_of(head)) is None:
         return None
@@ -151,7 +151,7 @@ def _filled(name: str, build: Callable[[], nn.Module], weights: Tensors) -> nn.M
     return part
 
 
-def _check_gives(rebuilt: nn.Module, inputs: Features | None, output: Features) -> None:
+def _check_gives(rebuilt: nn.Module, inputs: HeadInput | None, output: HeadInput) -> None:
     """Catch even the changes that leave the weights' shapes alone, such as a stride or a hook."""
     expected = tree_leaves(output)
     with probing(rebuilt.to(expected[0].device)):
@@ -160,7 +160,7 @@ def _check_gives(rebuilt: nn.Module, inputs: Features | None, output: Features) 
         raise ValueError("it was changed after it was built, and gives other outputs")
 
 
-def _run(module: nn.Module, inputs: Features | None) -> Features:
+def _run(module: nn.Module, inputs: HeadInput | None) -> HeadInput:
     """A half-precision backbone may have a float32 head, which autocast reconciles in use."""
     weight = next(module.parameters(), torch.empty(0))
     return module(tree_map(lambda tensor: tensor.to(weight), inputs))

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import mlcls
 from mlcls import Classifier, create_head, create_model, list_heads, register_head, testing
-from mlcls.heads import AvgPoolHead, registry, select_classes
+from mlcls.heads import AvgPoolHead, MLADGHead, registry, select_classes
 from tests.model.saves import config_of, disturbed, round_trip
 
 Output = namedtuple("Output", "logits maps")
@@ -74,6 +74,36 @@ def test_a_head_reorders_its_classes_once_it_declares_their_axes():
         select_classes(head, [1, 0, None])
 
 
+def test_a_name_that_is_registered_again_is_replaced(tmp_path):
+    axes = {"score.weight": 0, "score.bias": 0, "offsets": 0}
+    first = registered(class_axes=axes)
+    earlier = create_model("test_resnet", "mine", num_classes=2, img_size=32)
+    second = registered(class_axes=axes)
+    assert list_heads().count("mine") == 1
+    assert type(create_head("mine", 4, 2)) is second
+    assert type(create_head(first, 4, 2)) is first
+    assert type(select_classes(earlier.head, [1, 0])) is first
+    round_trip(disturbed(earlier), tmp_path)
+
+
+def test_a_class_serves_in_place_of_a_name(tmp_path):
+    round_trip(create_model("test_resnet", registered(), num_classes=2, img_size=32), tmp_path)
+    assert config_of(tmp_path)["head"]["name"] == "mine"
+
+    class Shallow(MLADGHead):
+        def __init__(self, in_channels, num_classes):
+            super().__init__(in_channels, num_classes, depth=1)
+
+    before, images = list_heads(), torch.randn(2, 3, 64, 64)
+    assert create_model("test_resnet", Sound, num_classes=3, width=5).head.width == 5
+    model = create_model("test_resnet", Shallow, num_classes=3)
+    assert len(model.head.levels.channels) == 3
+    assert model(images).logits.shape == (2, 3)
+    assert list_heads() == before
+    with pytest.raises(TypeError, match=r"options of Sound \(width, offsets\), got \['widht'\]"):
+        create_head(Sound, 4, 2, widht=5)
+
+
 def test_a_head_may_pass_its_arguments_on(tmp_path):
     @register_head("mine")
     class Passing(Sound):
@@ -132,7 +162,7 @@ def test_a_subclass_is_not_saved_as_its_parent(tmp_path):
 @pytest.mark.parametrize(
     ("register", "message"),
     [
-        (lambda: registered("csra"), "'csra' is taken by mlcls.heads.csra.CSRAHead"),
+        (lambda: registered("csra"), "'csra' is taken by the built-in CSRAHead"),
         (lambda: register_head(Sound), "expected a name"),
         (lambda: register_head("mine")(print), "subclass of nn.Module"),
         (lambda: register_head("mine")(nn.ReLU), r"ReLU\(in_channels, num_classes"),
