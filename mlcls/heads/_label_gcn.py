@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mlcls.layers.dense_graph import private_label_vectors
+from mlcls.labels.graphs import private_label_vectors
 
 _LEARNT_VECTOR_SIZE = 300
 

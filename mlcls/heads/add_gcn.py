@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from mlcls._checks import check_choice, check_features, check_sizes
 from mlcls._precision import autocast_off
 from mlcls.heads.registry import register_head
+from mlcls.labels.graphs import check_dense_graph_fits
 from mlcls.layers import ClassActivationMap, DynamicGraphConv, SemanticAttention, StaticGraphConv
 from mlcls.layers.classifier import ClassWiseLinear, Prior, prior_bias
-from mlcls.layers.dense_graph import check_dense_graph_fits
 from mlcls.layers.maps import output_maps
 from mlcls.layers.positions import score_positions
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_shape, check_sizes
 from mlcls.heads.registry import register_head
+from mlcls.labels.graphs import private_label_vectors
 from mlcls.layers.classifier import Prior, prior_bias, small_weight
 from mlcls.layers.cross_attention import CrossAttention
-from mlcls.layers.dense_graph import private_label_vectors
 
 _NUM_QUERIES = 100
 

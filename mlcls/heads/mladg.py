@@ -12,9 +12,9 @@ from mlcls._checks import check_sizes
 from mlcls.heads._label_gcn import LabelGCN
 from mlcls.heads.registry import register_head
 from mlcls.labels import normalize_graph
+from mlcls.labels.graphs import check_dense_graph_fits, private_graph
 from mlcls.layers import ClassAttention, GraphAttention, LabelGuidedAttention, MultiLevelAttention
 from mlcls.layers.classifier import ClassWiseLinear, Prior
-from mlcls.layers.dense_graph import check_dense_graph_fits, private_graph
 from mlcls.layers.maps import output_maps
 from mlcls.layers.positions import score_positions
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_shape, check_sizes
 from mlcls.heads.registry import register_head
+from mlcls.labels.graphs import private_label_vectors
 from mlcls.layers.classifier import Prior, prior_bias
-from mlcls.layers.dense_graph import private_label_vectors
 from mlcls.layers.maps import output_maps
 from mlcls.layers.pooling import log_mean_exp, unit_rms
 from mlcls.layers.positions import score_positions

@@ -1,7 +1,8 @@
-"""Steps from one label graph to another.
+"""Steps from one label graph to another, and what modules require of a graph.
 
-Rows are receivers. Each step returns a new graph of at least float32. They check values on
-the host, so call them when a model is built, not in its `forward`.
+Rows are receivers. Each step takes one graph (K, K) or one for each image (B, K, K), and returns a
+new one of at least float32. None reads a value back to the host, so they may run in a `forward`.
+All but `threshold_graph` pass gradients, which are finite where there is no edge.
 """
 
 from typing import Literal
@@ -10,7 +11,10 @@ import torch
 from torch import Tensor
 
 from mlcls._checks import check_choice, check_shape
-from mlcls._precision import at_least_float32
+from mlcls._precision import assert_on_device, at_least_float32
+
+_MAX_CLASSES = 32_768
+_REMEDY = "use 0 where there is no edge, in place of NaN too, and clamp similarities at 0"
 
 
 def threshold_graph(graph: Tensor, threshold: float) -> Tensor:
@@ -24,7 +28,7 @@ def threshold_graph(graph: Tensor, threshold: float) -> Tensor:
     `normalize_graph(reweight_graph(threshold_graph(G, 0.4)), mode="symmetric")`.
 
     Args:
-        graph: Non-negative weights of shape (K, K).
+        graph: Non-negative weights of shape (K, K) or (B, K, K).
         threshold: The least weight that stays. A weight of zero is never an edge, so a
             threshold of 0 keeps just the edges that exist.
 
@@ -38,7 +42,7 @@ def threshold_graph(graph: Tensor, threshold: float) -> Tensor:
     graph = checked_graph("graph", graph)
     if not threshold >= 0:
         raise ValueError(f"expected a threshold of at least 0, got {threshold}")
-    return ((graph >= threshold) & (graph > 0)).to(graph.dtype).fill_diagonal_(0)
+    return _with_loops(((graph >= threshold) & (graph > 0)).to(graph.dtype), 0)
 
 
 def reweight_graph(graph: Tensor, *, neighbor_weight: float = 0.25) -> Tensor:
@@ -54,7 +58,7 @@ def reweight_graph(graph: Tensor, *, neighbor_weight: float = 0.25) -> Tensor:
     ML-GCN's code adds 1e-6 to the sum, which moves no entry by more than 3e-7.
 
     Args:
-        graph: Non-negative weights of shape (K, K). Its diagonal is replaced.
+        graph: Non-negative weights of shape (K, K) or (B, K, K). Its diagonal is replaced.
         neighbor_weight: What a label receives from all its neighbours together. The default
             is the value in the authors' code.
 
@@ -68,7 +72,7 @@ def reweight_graph(graph: Tensor, *, neighbor_weight: float = 0.25) -> Tensor:
     """
     if not 0 <= neighbor_weight < float("inf"):
         raise ValueError(f"expected a finite neighbor_weight of at least 0, got {neighbor_weight}")
-    return (neighbor_weight * _neighbor_shares(checked_graph("graph", graph))).fill_diagonal_(1)
+    return _with_loops(neighbor_weight * _neighbor_shares(checked_graph("graph", graph)), 1)
 
 
 def normalize_graph(graph: Tensor, *, mode: Literal["row", "symmetric"] = "row") -> Tensor:
@@ -83,7 +87,7 @@ def normalize_graph(graph: Tensor, *, mode: Literal["row", "symmetric"] = "row")
     zero counts as one, so a label without edges keeps its zeros.
 
     Args:
-        graph: Non-negative weights of shape (K, K).
+        graph: Non-negative weights of shape (K, K) or (B, K, K).
         mode: `"row"` or `"symmetric"`.
 
     Examples:
@@ -96,12 +100,12 @@ def normalize_graph(graph: Tensor, *, mode: Literal["row", "symmetric"] = "row")
     check_choice("mode", mode, ("row", "symmetric"))
     graph = checked_graph("graph", graph)
     if mode == "row":
-        return graph / _degrees(graph, dim=1)
-    roots = _degrees(graph, dim=0).sqrt()
-    return graph / (roots.T * roots)
+        return graph / _degrees(graph, dim=-1)
+    roots = _degrees(graph, dim=-2).sqrt()
+    return graph / (roots.mT * roots)
 
 
-def fuse_graphs(first: Tensor, second: Tensor, weight: float = 0.5) -> Tensor:
+def fuse_graphs(first: Tensor, second: Tensor, weight: float | Tensor = 0.5) -> Tensor:
     """Blend two label graphs, as MLADG does with co-occurrence and ConceptNet.
 
     ```text
@@ -110,12 +114,15 @@ def fuse_graphs(first: Tensor, second: Tensor, weight: float = 0.5) -> Tensor:
 
     The paper normalises each graph without saying how. Here self-loops are dropped and each
     row is scaled to sum to 1, so λ is the share that a label receives from `first`, whatever
-    the scales of the two. A row without edges stays zero and adds nothing.
+    the scales of the two. A row without edges stays zero and adds nothing. Add the
+    identity to the result before a layer uses it, if a label is to hear itself.
 
     Args:
-        first: Non-negative weights of shape (K, K).
-        second: The same, with the labels in the same order.
-        weight: λ, in [0, 1].
+        first: Non-negative weights of shape (K, K) or (B, K, K).
+        second: The same, with the labels in the same order. A shared graph may be fused with one
+            for each image, such as `DynamicGraphConv` gives, and a graph on the CPU follows the
+            other to its device.
+        weight: λ, in [0, 1]. A tensor of shape `()` can be learnt.
 
     Examples:
         >>> import torch
@@ -127,16 +134,27 @@ def fuse_graphs(first: Tensor, second: Tensor, weight: float = 0.5) -> Tensor:
                 [0.7000, 0.0000]])
     """
     first, second = checked_graph("first", first), checked_graph("second", second)
-    check_shape("second", second, *first.shape, hint="build both graphs from the same names")
-    if not 0 <= weight <= 1:
+    batch = first.shape[:-2] if second.ndim == 3 else ()
+    shape = (*(batch or ["B"] * (second.ndim - 2)), *first.shape[-2:])
+    check_shape("second", second, *shape, hint="build both from the same names and images")
+    if isinstance(weight, Tensor):
+        check_shape("weight", weight, hint="pass one number")
+        assert_on_device((weight >= 0) & (weight <= 1), "expected a weight in [0, 1]")
+    elif not 0 <= weight <= 1:
         raise ValueError(f"expected a weight in [0, 1], got {weight}")
-    second = second.to(first.device)
-    return weight * _neighbor_shares(first) + (1 - weight) * _neighbor_shares(second)
+    device = second.device if first.is_cpu else first.device
+    first, second = (_neighbor_shares(graph.to(device)) for graph in (first, second))
+    return weight * first + (1 - weight) * second
 
 
 def _neighbor_shares(graph: Tensor) -> Tensor:
-    neighbors = graph.clone().fill_diagonal_(0)
-    return neighbors / _degrees(neighbors, dim=1)
+    neighbors = _with_loops(graph, 0)
+    return neighbors / _degrees(neighbors, dim=-1)
+
+
+def _with_loops(graph: Tensor, weight: float) -> Tensor:
+    is_loop = torch.eye(graph.shape[-1], dtype=torch.bool, device=graph.device)
+    return graph.masked_fill(is_loop, weight)
 
 
 def _degrees(graph: Tensor, dim: int) -> Tensor:
@@ -145,19 +163,62 @@ def _degrees(graph: Tensor, dim: int) -> Tensor:
 
 
 def checked_graph(name: str, graph: Tensor) -> Tensor:
-    """Require a square matrix of finite, non-negative weights, and widen it to float32."""
-    check_shape(name, graph, "K", "K")
-    if graph.shape[0] != graph.shape[1]:
+    """Require non-negative weights (K, K) or (B, K, K), and widen them to float32.
+
+    A shared graph must be finite too. A graph for each image is an activation, whose overflow has
+    to reach `GradScaler` as NaN: a failed check would end the process on a GPU.
+    """
+    per_image = isinstance(graph, Tensor) and graph.ndim == 3
+    check_shape(name, graph, *["B"] * per_image, "K", "K", hint="or one for each image, (B, K, K)")
+    if graph.shape[-2] != graph.shape[-1]:
         raise ValueError(
-            f"expected {name} of shape (K, K), got {tuple(graph.shape)}; "
+            f"expected {name} of shape (K, K) or (B, K, K), got {tuple(graph.shape)}; "
             "if these are targets, pass them through cooccurrence_graph"
         )
     graph = at_least_float32(graph)
-    invalid = ~torch.isfinite(graph) | (graph < 0)
-    if not graph.is_meta and invalid.any():
-        raise ValueError(
-            f"expected finite, non-negative weights in {name}, got {graph[invalid][0].item():g} "
-            f"at {tuple(invalid.nonzero()[0].tolist())}; use 0 where there is no edge, "
-            "in place of NaN too, and clamp similarities at 0"
-        )
+    values = graph.detach()
+    if per_image:
+        is_valid = ~(values < 0).any()
+    else:  # Clamping changes what is negative or infinite, and NaN equals nothing.
+        is_valid = (values.clamp(0, torch.finfo(values.dtype).max) == values).all()
+    assert_on_device(is_valid, f"expected finite, non-negative weights in {name}; {_REMEDY}")
     return graph
+
+
+def check_dense_graph_fits(num_classes: int) -> None:
+    """Refuse a graph of more than 4 GiB before anything is allocated."""
+    if num_classes > _MAX_CLASSES:
+        raise ValueError(
+            f"expected at most {_MAX_CLASSES:,} classes for a dense label graph, got "
+            f"{num_classes:,}, which needs {4 * num_classes**2 / 2**30:,.1f} GiB for each copy; "
+            "use the ml_decoder head, whose cost is nearly flat in the number of classes"
+        )
+
+
+def private_graph(graph: Tensor, num_classes: int) -> Tensor:
+    """A head's own copy of a (K, K) graph, checked on the host, which can name the bad weight."""
+    copy = _copy("graph", graph, num_classes, num_classes)
+    if (invalid := ~copy.isfinite() | (copy < 0)).any():
+        raise ValueError(
+            f"expected finite, non-negative weights in graph, got {copy[invalid][0].item():g} "
+            f"at {tuple(invalid.nonzero()[0].tolist())}; {_REMEDY}"
+        )
+    return copy.to(torch.get_default_device())
+
+
+def private_label_vectors(label_vectors: Tensor, num_classes: int) -> Tensor:
+    """A head's own, checked copy of (K, E) label vectors."""
+    copy = _copy("label_vectors", label_vectors, num_classes, "E")
+    if copy.numel() == 0:
+        raise ValueError(
+            f"expected label_vectors with at least one column, got {tuple(copy.shape)}"
+        )
+    if rows := (~copy.isfinite()).any(dim=1).nonzero().flatten().tolist():
+        raise ValueError(f"expected finite label_vectors, got NaN or infinity in rows {rows[:10]}")
+    return copy.to(torch.get_default_device())
+
+
+def _copy(name: str, values: Tensor, *shape: int | str) -> Tensor:
+    values = torch.as_tensor(values, device="cpu").detach().to(torch.get_default_dtype(), copy=True)
+    check_shape(name, values, *shape, hint="it needs one row per class, in the targets' order")
+    return values

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_shape, check_sizes
 from mlcls._precision import at_least_float32
-from mlcls.layers.dense_graph import check_dense_graph_fits
+from mlcls.labels.graphs import check_dense_graph_fits
 
 _SLOPE = 0.2
 

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from mlcls import create_head
 from mlcls.labels import (
     cooccurrence_graph,
     fuse_graphs,
@@ -119,15 +120,53 @@ class TestEveryStep:
 
     def test_runs_on_the_meta_device(self, step):
         assert step(torch.empty(3, 3, device="meta")).is_meta
+        assert step(torch.empty(2, 3, 3, device="meta")).is_meta
 
     @pytest.mark.parametrize("value", [-1, math.nan, math.inf])
-    def test_points_at_a_bad_weight(self, step, value):
-        with pytest.raises(ValueError, match=rf"got {value} at \(0, 1\)"):
+    def test_refuses_a_bad_weight(self, step, value):
+        with pytest.raises(RuntimeError, match="finite, non-negative weights"):
             step(torch.tensor([[0, value], [0, 0]]))
+
+    def test_refuses_a_negative_weight_of_one_image(self, step):
+        with pytest.raises(RuntimeError, match="non-negative weights"):
+            step(torch.tensor([[[0, 1], [0, 0]], [[0, -1], [0, 0]]]))
+
+    def test_treats_each_graph_of_a_batch_alone(self, step):
+        batch = torch.rand(4, 4, 4) * (torch.rand(4, 4, 4) < 0.6)
+        torch.testing.assert_close(step(batch), torch.stack([step(graph) for graph in batch]))
 
     def test_refuses_targets(self, step):
         with pytest.raises(ValueError, match=r"got \(5, 3\).*cooccurrence_graph"):
             step(torch.ones(5, 3))
+
+
+@pytest.mark.parametrize("step", STEPS[1:])
+def test_gradients_are_right_and_finite_without_edges(step):
+    graph = torch.rand(2, 3, 3, dtype=torch.float64) + 0.1
+    assert torch.autograd.gradcheck(step, graph.requires_grad_())
+    sparse = torch.tensor([[[0.0, 0, 0], [1, 0, 0], [0, 0, 2]]], requires_grad=True)
+    (step(sparse) * torch.randn(3, 3)).sum().backward()
+    assert sparse.grad.isfinite().all()
+
+
+def test_a_shared_graph_fuses_with_one_for_each_image_by_a_learnt_weight():
+    shared, own = torch.rand(3, 3).double(), torch.rand(2, 3, 3).double() + 0.1
+    expected = torch.stack([fuse_graphs(shared, graph, 0.3) for graph in own])
+    torch.testing.assert_close(fuse_graphs(shared, own, 0.3), expected)
+    torch.testing.assert_close(fuse_graphs(own, shared, 0.7), expected)
+    weight = torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(partial(fuse_graphs, shared), (own.requires_grad_(), weight))
+    assert fuse_graphs(shared, own.to("meta")).is_meta
+    with pytest.raises(ValueError, match=r"second of shape \(2, 3, 3\), got \(1, 3, 3\)"):
+        fuse_graphs(own, own[:1])
+    with pytest.raises(RuntimeError, match=r"weight in \[0, 1\]"):
+        fuse_graphs(shared, own, torch.tensor(1.5))
+
+
+@pytest.mark.parametrize("value", [-1, math.nan, math.inf])
+def test_a_head_points_at_a_bad_weight(value):
+    with pytest.raises(ValueError, match=rf"got {value} at \(0, 1\)"):
+        create_head("ml_gcn", 4, 2, graph=torch.tensor([[0, value], [0, 0]]))
 
 
 @pytest.mark.parametrize(
