@@ -11,8 +11,7 @@ from mlcls.heads.registry import register_head
 from mlcls.labels.graphs import check_dense_graph_fits
 from mlcls.layers import ClassActivationMap, DynamicGraphConv, SemanticAttention, StaticGraphConv
 from mlcls.layers.classifier import ClassWiseLinear, Prior, prior_bias
-from mlcls.layers.maps import output_maps
-from mlcls.layers.positions import score_positions
+from mlcls.layers.maps import output_maps, score_positions
 
 Graphs = Literal[
     "static_dynamic", "dynamic_static", "static", "dynamic", "add", "multiply", "concat", "none"

@@ -9,8 +9,7 @@ from mlcls._checks import check_features, check_sizes
 from mlcls._precision import at_least_float32
 from mlcls.heads.registry import register_head
 from mlcls.layers.classifier import Prior, prior_bias, small_weight
-from mlcls.layers.maps import output_maps
-from mlcls.layers.positions import score_positions
+from mlcls.layers.maps import output_maps, score_positions
 
 _TEMPERATURES = {
     1: (1,),

@@ -9,9 +9,7 @@ from torch import Tensor, nn
 from mlcls._checks import check_features, check_sizes
 from mlcls.heads.registry import register_head
 from mlcls.layers.classifier import Prior, prior_bias, small_weight
-from mlcls.layers.maps import output_maps
-from mlcls.layers.pooling import log_mean_exp, unit_rms
-from mlcls.layers.positions import score_positions
+from mlcls.layers.maps import log_mean_exp, output_maps, score_positions, unit_rms
 
 
 class LSEPoolOutput(NamedTuple):

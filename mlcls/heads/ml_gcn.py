@@ -12,8 +12,7 @@ from mlcls.heads.registry import register_head
 from mlcls.labels import normalize_graph, reweight_graph, threshold_graph
 from mlcls.labels.graphs import check_dense_graph_fits, private_graph
 from mlcls.layers.classifier import Prior, prior_bias
-from mlcls.layers.maps import output_maps
-from mlcls.layers.positions import score_positions
+from mlcls.layers.maps import output_maps, score_positions
 
 
 class MLGCNOutput(NamedTuple):

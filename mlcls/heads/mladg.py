@@ -15,8 +15,7 @@ from mlcls.labels import normalize_graph
 from mlcls.labels.graphs import check_dense_graph_fits, private_graph
 from mlcls.layers import ClassAttention, GraphAttention, LabelGuidedAttention, MultiLevelAttention
 from mlcls.layers.classifier import ClassWiseLinear, Prior
-from mlcls.layers.maps import output_maps
-from mlcls.layers.positions import score_positions
+from mlcls.layers.maps import output_maps, score_positions
 
 
 class MLADGOutput(NamedTuple):

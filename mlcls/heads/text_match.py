@@ -11,9 +11,7 @@ from mlcls._checks import check_features, check_shape, check_sizes
 from mlcls.heads.registry import register_head
 from mlcls.labels.graphs import private_label_vectors
 from mlcls.layers.classifier import Prior, prior_bias
-from mlcls.layers.maps import output_maps
-from mlcls.layers.pooling import log_mean_exp, unit_rms
-from mlcls.layers.positions import score_positions
+from mlcls.layers.maps import log_mean_exp, output_maps, score_positions, unit_rms
 
 # Saved models depend on these. They were chosen on validation photos, with SigLIP 2.
 _TEXT_WEIGHTS = 0.8, 0.4  # of a patch and of the whole image

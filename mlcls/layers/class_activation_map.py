@@ -4,8 +4,7 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_sizes
 from mlcls.layers.classifier import small_weight
-from mlcls.layers.maps import output_maps
-from mlcls.layers.positions import score_positions
+from mlcls.layers.maps import output_maps, score_positions
 
 
 class ClassActivationMap(nn.Module):

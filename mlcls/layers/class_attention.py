@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from mlcls._checks import check_features, check_shape, check_sizes
 from mlcls._precision import at_least_float32
 from mlcls.layers.class_activation_map import ClassActivationMap
-from mlcls.layers.positions import pool_positions, score_positions
+from mlcls.layers.maps import pool_positions, score_positions
 
 
 class ClassAttention(nn.Module):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_choice, check_features, check_shape, check_sizes
 from mlcls._precision import at_least_float32, autocast_off
-from mlcls.layers.positions import pool_positions
+from mlcls.layers.maps import pool_positions
 
 Intervention = Literal["random", "constant", "shuffle", "reverse"]
 

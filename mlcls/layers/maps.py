@@ -1,9 +1,52 @@
-"""The `maps` of a head's output, which a loss may compare between two views of an image."""
+"""Class maps: how positions are scored and pooled, and which maps a head returns."""
 
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from mlcls._precision import at_least_float32
+
+
+def outnumber_positions(count: int, features: Tensor) -> bool:
+    """Whether so many classes outnumber the positions. It only ever chooses an order of products.
+
+    A size that is left open gives False, since a guard would tie an export to one image size.
+    """
+    more = count > features.shape[2] * features.shape[3]
+    # `torch.jit.trace` makes sizes tensors. Either order is right at every size.
+    return bool(more) if isinstance(more, Tensor) else statically_known_true(more)
+
+
+def score_positions(features: Tensor, weight: Tensor) -> Tensor:
+    """w[k]·x[n] for features (B, D, H, W) and weights (K, D), as maps (B, K, H, W)."""
+    if outnumber_positions(weight.shape[0], features):
+        return F.conv2d(features, weight[:, :, None, None])
+    # Faster, as it never reorders the features, but it holds a (B, K, D) gradient.
+    maps = torch.bmm(weight.expand(features.shape[0], -1, -1), features.flatten(2))
+    return maps.unflatten(2, features.shape[2:])
+
+
+def pool_positions(features: Tensor, attention: Tensor) -> Tensor:
+    """Σ_n a[k,n]·x[n] for features (B, D, H, W) and attention (B, K, H·W), as (B, K, D)."""
+    # In this order the gradient comes back in the features' own layout.
+    return torch.bmm(features.flatten(2), attention.to(features.dtype).mT).mT
+
+
+def unit_rms(features: Tensor) -> Tensor:
+    """Each position at a root mean square of 1, whatever the scale of the backbone."""
+    wide = at_least_float32(features)
+    return (wide * (wide.square().mean(dim=1, keepdim=True) + 1e-6).rsqrt()).to(features.dtype)
+
+
+def log_mean_exp(scores: Tensor, temperature: float) -> Tensor:
+    """Over the last axis. Taking off the peak keeps exp from overflowing."""
+    wide = at_least_float32(scores)
+    peak = wide.detach().amax(dim=-1)
+    mean = (temperature * (wide - peak[..., None])).exp().mean(dim=-1)
+    return (peak + mean.log() / temperature).to(scores.dtype)
 
 
 def output_maps(

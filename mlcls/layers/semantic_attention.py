@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_shape, check_sizes
 from mlcls._precision import at_least_float32
-from mlcls.layers.positions import outnumber_positions, pool_positions
+from mlcls.layers.maps import outnumber_positions, pool_positions
 
 
 class SemanticAttention(nn.Module):

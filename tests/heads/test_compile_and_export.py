@@ -97,3 +97,13 @@ def test_exports_with_a_dynamic_height_and_width(case):
     for size in [(128, 128), (64, 288)]:
         images = torch.rand(2, 3, *size)
         assert_close(program.module()(images), model(images))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("case", [*DEFAULTS, OFFICIAL], ids=str)
+@pytest.mark.parametrize("classes", [5, 30], ids=["fewer classes than positions", "more"])
+def test_a_trace_matches_at_other_batch_sizes(case, classes):
+    head = case.build(classes).eval()
+    traced = torch.jit.trace(head, features_for(2), check_trace=False)
+    features = features_for(3)
+    assert_close(tuple(traced(features)), tuple(head(features)))
