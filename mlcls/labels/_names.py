@@ -20,11 +20,12 @@ def nearest_name(name: str, names: Iterable[str]) -> str:
     return by_lower_case[get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0)[0]]
 
 
-def phrases_for(names: list[str], aliases: Mapping[str, str] | None) -> list[str]:
+def aliased(names: list[str], aliases: Mapping[str, str] | None) -> list[str]:
     """What to look up for each name: its alias or else itself, with single spaces."""
     aliases = {} if aliases is None else aliases
     if not isinstance(aliases, Mapping):
         raise TypeError(f"expected aliases to map names to phrases, got {type(aliases).__name__}")
+    aliases = {normalize("NFC", str(name)): alias for name, alias in aliases.items()}
     for name, alias in aliases.items():
         if name not in names:
             raise ValueError(
@@ -36,14 +37,14 @@ def phrases_for(names: list[str], aliases: Mapping[str, str] | None) -> list[str
     return [" ".join(normalize("NFC", aliases.get(name, name)).split()) for name in names]
 
 
-def joined(phrase: str) -> str:
+def underscored(phrase: str) -> str:
     """One spelling for 'hot dog', 'hot-dog' and 'hot_dog'."""
     return phrase.replace(" ", "_").replace("-", "_")
 
 
 def term_of(phrase: str) -> str:
     """The key under which spellings meet that differ in case, or in what joins their words."""
-    return joined(normalize("NFC", phrase).lower())
+    return underscored(normalize("NFC", phrase).lower())
 
 
 def words_of(phrase: str) -> list[str]:

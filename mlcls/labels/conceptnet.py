@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from mlcls._checks import checked_class_names
 from mlcls.labels._lines import encoding_problem, excerpt, line_error, numbered_lines
-from mlcls.labels._names import bare_term, concept_prefix, phrases_for, term_of, terms_for
+from mlcls.labels._names import bare_term, concept_prefix, aliased, term_of, terms_for
 
 # The positions of the two terms of each assertion, with None for a term that is not a label.
 _Matches = Iterator[tuple[int | None, int | None]]
@@ -67,7 +67,7 @@ def conceptnet_graph(
     """
     names = checked_class_names(class_names, to_look_up=True)
     prefix = concept_prefix(language)
-    choices = [terms_for(phrase, language) for phrase in phrases_for(names, aliases)]
+    choices = [terms_for(phrase, language) for phrase in aliased(names, aliases)]
     terms = list(dict.fromkeys(term for choice in choices for term in choice))
     positions = {term: position for position, term in enumerate(terms)}
     if isinstance(path, str | PathLike):

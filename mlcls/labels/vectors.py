@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mlcls._checks import checked_class_names
-from mlcls.labels._names import concept_prefix, joined, phrases_for, term_of, terms_for, words_of
+from mlcls.labels._names import concept_prefix, underscored, aliased, term_of, terms_for, words_of
 from mlcls.labels._vector_file import read_vectors
 
 # The vectors of the file's spellings of each term, in the file's order.
@@ -58,7 +58,7 @@ def word_vectors(
     """
     names = checked_class_names(class_names, to_look_up=True)
     prefix = concept_prefix(language)
-    phrases = phrases_for(names, aliases)
+    phrases = aliased(names, aliases)
     wanted = {term for phrase in phrases for term in _all_terms(phrase, language)}
 
     def is_wanted(token: str) -> bool:
@@ -114,7 +114,7 @@ def _look_up(phrase: str, vocabulary: _Vocabulary, language: str) -> tuple[np.nd
 
     def distance(spelling: str) -> tuple[bool, ...]:
         same_words = words_of(spelling) == words_of(phrase)
-        same_joints = joined(spelling) == joined(phrase)
+        same_joints = underscored(spelling) == underscored(phrase)
         return spelling != phrase, not same_joints, not same_words, not spelling.islower()
 
     for term in _whole_terms(phrase, language):

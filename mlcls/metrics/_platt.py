@@ -47,11 +47,11 @@ def grouped(points: Curve, k: int = 0) -> Groups:
         means = np.add.reduceat(rising, edges[:-1], dtype=float) / sizes
         arrays = means, np.full(len(sizes), positive), sizes, np.full(len(sizes), k)
         parts.append(Groups(*map(torch.from_numpy, arrays)))
-    return joined(parts)
+    return concatenated(parts)
 
 
 @torch.inference_mode(False)
-def joined(parts: Sequence[Groups]) -> Groups:
+def concatenated(parts: Sequence[Groups]) -> Groups:
     return Groups(*map(torch.cat, zip(*parts, strict=True)))
 
 
@@ -84,7 +84,7 @@ def shrunk_fit(by_class: Sequence[Groups]) -> tuple[Tensor, Tensor]:
     spread of each is fitted too, by Laplace's approximation of its likelihood (empirical Bayes). So
     classes that are alike end with one fit, and classes that clearly differ end with their own.
     """
-    groups, num_classes = joined(by_class), len(by_class)
+    groups, num_classes = concatenated(by_class), len(by_class)
     targets, sizes, classes = groups.targets, groups.sizes, groups.classes
     # Start from a fit that no offset of a class can spoil, since it lines the classes up first.
     anchors = torch.stack([_anchor(each) for each in by_class])

@@ -8,7 +8,7 @@ import torch
 
 from mlcls._checks import checked_class_names
 from mlcls.metrics._arrays import Array
-from mlcls.metrics.rows import NEGATIVE, POSITIVE, UNIT_RULE, Block, check_any_image, to_blocks
+from mlcls.metrics.rows import NEGATIVE, POSITIVE, Block, check_any_image, to_blocks
 
 MOST_NAMED = 20
 
@@ -23,8 +23,6 @@ def validation_blocks(
     """Require scores in a known unit, with labels of both kinds. Also check the names."""
     blocks = to_blocks(scores, target, ignore_index, from_logits=from_logits)
     check_any_image(len(blocks[0].scores))
-    if from_logits is None and all(0 <= b.scores.min() <= b.scores.max() <= 1 for b in blocks):
-        raise ValueError(UNIT_RULE)
     for kind, code in ("present", POSITIVE), ("absent", NEGATIVE):
         if not any((block.labels == code).any() for block in blocks):
             raise ValueError(

@@ -10,7 +10,7 @@ from mlcls._checks import check_shape
 from mlcls._precision import at_least_float32, to_device
 from mlcls.metrics._arrays import Array, to_tensor
 from mlcls.metrics._curve import curve
-from mlcls.metrics._platt import grouped, joined, plain_fit, shrunk_fit
+from mlcls.metrics._platt import grouped, concatenated, plain_fit, shrunk_fit
 from mlcls.metrics._validation import as_logits, validation_blocks, warn_of_classes
 from mlcls.metrics.rows import by_class
 
@@ -105,7 +105,7 @@ def calibrate(
         groups = [grouped(curve(column), k) for k, column in enumerate(by_class(blocks))]
         scale, bias = shrunk_fit(groups)
     else:
-        fits = [plain_fit(joined([grouped(curve(block)) for block in blocks]))] * num_classes
+        fits = [plain_fit(concatenated([grouped(curve(block)) for block in blocks]))] * num_classes
         lacking = np.zeros(num_classes, bool)
         for k, own in enumerate(map(grouped, map(curve, by_class(blocks))) if per_class else []):
             lacking[k] = not own.has_both_sides

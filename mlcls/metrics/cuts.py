@@ -1,6 +1,7 @@
 """The one rule that turns scores into labels: a score counts if it is above its threshold."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 import torch
@@ -38,24 +39,18 @@ def predict_labels(
     scores = to_tensor("scores", scores)
     check_shape("scores", scores, "B", "K", hint="for one image, pass scores[None]")
     names = checked_class_names(class_names, scores.shape[1], to_show=True)
-    if top_k is not None:
-        check_sizes(top_k=top_k)
     values = to_host(scores)
     check_scores(values, from_logits=from_logits)
     if from_logits is None:
         check_unit([values])
-    predicted = above(values, per_class_thresholds(threshold, len(names), from_logits))
+    scores = torch.from_numpy(values)
+    chosen = above(
+        scores, torch.from_numpy(per_class_thresholds(threshold, len(names), from_logits))
+    )
     if top_k is not None:
-        predicted &= among_top(values, top_k)
-
-    labels = []
-    for row, chosen in zip(values, predicted, strict=True):
-        classes = np.flatnonzero(chosen)
-        classes = classes[np.argsort(-row[classes], kind="stable")]
-        kept = torch.from_numpy(row[classes]).double()
-        probabilities = (kept if from_logits is False else kept.sigmoid()).tolist()
-        labels.append([(names[k], p) for k, p in zip(classes, probabilities, strict=True)])
-    return labels
+        chosen &= among_top(scores, top_k)
+    probabilities = scores.double() if from_logits is False else scores.double().sigmoid()
+    return [[(names[k], p) for k, p in row] for row in listed(chosen, scores, probabilities)]
 
 
 def per_class_thresholds(
@@ -81,27 +76,33 @@ def per_class_thresholds(
                 f"expected thresholds in [0, 1], like the probabilities, got {outside[0]:g}"
                 "; thresholds that were tuned on logits must be applied to logits"
             )
-    elif not isinstance(threshold, Tensor) and len(finite) and 0 < finite.min() <= finite.max() < 1:
-        raise ValueError(
-            f"expected thresholds to be logits, like the scores, got {finite[0]:g}, which "
-            "looks like a probability; pass torch.tensor(threshold).logit() if it is one, "
-            "torch.tensor(threshold) if it is a logit, or from_logits=False if the scores are "
-            "probabilities too"
+    elif not isinstance(threshold, Tensor) and finite.any():  # Zero is the default logit.
+        fix = (
+            "pass torch.tensor(values).logit() if they are probabilities, or torch.tensor(values) "
+            "if they are logits"
         )
+        check_unit([finite], "thresholds", fix)
     return np.full(num_classes, values)
 
 
-def above(scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
-    """Compare in the scores' own precision, as `scores > 0.3` does in PyTorch."""
-    with np.errstate(over="ignore"):
-        return scores > thresholds.astype(scores.dtype)
+def above(scores: Tensor, thresholds: Tensor) -> Tensor:
+    """Compare in the scores' own precision, as `scores > 0.3` does."""
+    return scores > thresholds.to(scores)
 
 
-def among_top(scores: np.ndarray, k: int) -> np.ndarray:
+def among_top(scores: Tensor, top_k: int) -> Tensor:
     """Mark each row's k highest scores. Of tied ones, the earlier classes go first."""
-    if k >= scores.shape[1]:
-        return np.ones(scores.shape, bool)
-    last = np.partition(scores, -k, axis=1)[:, -k, None]
-    higher, tied = scores > last, scores == last
-    places_left = k - higher.sum(1, keepdims=True)
-    return higher | (tied & (tied.cumsum(1) <= places_left))
+    check_sizes(top_k=top_k)
+    best = scores.topk(min(top_k, scores.shape[1]), dim=1).values
+    last = best[:, -1:]
+    places_left, tied = (best == last).sum(1, keepdim=True), scores == last
+    return (scores > last) | (tied & (tied.cumsum(1, dtype=torch.int32) <= places_left))
+
+
+def listed(chosen: Tensor, scores: Tensor, probabilities: Tensor) -> list[list[tuple[int, float]]]:
+    """For each row, its chosen classes with their probabilities, the highest score first."""
+    rows, classes = chosen.nonzero().T
+    order = scores[rows, classes].argsort(descending=True, stable=True)
+    classes = classes[order[rows[order].argsort(stable=True)]]
+    pairs = zip(classes.tolist(), probabilities[rows, classes].tolist(), strict=True)
+    return [list(islice(pairs, count)) for count in chosen.sum(dim=1).tolist()]

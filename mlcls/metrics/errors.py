@@ -69,7 +69,7 @@ def worst_errors(
     doubt = values[pairs].astype(float)
     positive = labels[pairs] == POSITIVE
     doubt[positive] = 1 - doubt[positive] if from_logits is False else -doubt[positive]
-    worst = among_top(doubt[None], top_k)[0]
+    worst = among_top(torch.from_numpy(doubt)[None], top_k)[0].numpy()
     pairs = pairs[worst][np.argsort(-doubt[worst], kind="stable")]
 
     images, classes = map(torch.from_numpy, np.divmod(pairs, scores.shape[1]))

@@ -19,11 +19,6 @@ NEGATIVE, POSITIVE, UNKNOWN, INVALID, NAN, SWAPPED = range(6)
 SCORES_PER_BLOCK = 2**18
 SCORES_PER_TRANSPOSE = 2**22
 FIRST_SCORES = 2**14  # as many as it takes to tell scores from targets
-MANY_VALUES = 32
-UNIT_RULE = (
-    "expected logits, got scores that all lie in [0, 1], as probabilities do; pass the logits from "
-    "before the sigmoid, or declare the unit with from_logits=False (probabilities) or True"
-)
 
 
 class Block(NamedTuple):
@@ -59,8 +54,9 @@ def check_scores(
     lowest = scores.min()
     if np.isnan(lowest):
         raise ValueError(
-            f"expected {name} without NaN, got some; the model has diverged, or overflowed in "
-            "half precision"
+            f"expected {name} without NaN, got some; if they are the rows of images that "
+            "on_error skipped, leave out those rows and their targets. Otherwise the model has "
+            "diverged, or overflowed in half precision"
         )
     if from_logits is False and (lowest < 0 or scores.max() > 1):
         raise ValueError(
@@ -69,13 +65,19 @@ def check_scores(
         )
 
 
-def check_unit(parts: Sequence[np.ndarray]) -> None:
-    """Refuse undeclared scores that spread over [0, 1] and never leave it, which logits do not."""
-    if not all(0 <= part.min(initial=0) <= part.max(initial=0) <= 1 for part in parts):
-        return
-    values = np.unique(np.concatenate([part.flat[:FIRST_SCORES] for part in parts]))
-    if len(values) >= MANY_VALUES and values[-1] - values[0] > 0.5:
-        raise ValueError(UNIT_RULE)
+def check_unit(
+    parts: Sequence[np.ndarray | Tensor],
+    name: str = "scores",
+    fix: str = "pass the logits from before the sigmoid, or state the unit with from_logits=False "
+    "(probabilities) or True",
+) -> None:
+    """The one rule on units: values that all lie in [0, 1] are not taken for logits unasked."""
+    filled = [part for part in parts if 0 not in part.shape]
+    if filled and all(part.min() >= 0 and part.max() <= 1 for part in filled):
+        raise ValueError(
+            f"expected logits, got {name} that all lie in [0, 1], as probabilities and targets do; "
+            f"{fix}"
+        )
 
 
 def check_block(block: Block, *, from_logits: bool | None = True) -> None:

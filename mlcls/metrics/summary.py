@@ -40,7 +40,7 @@ def multilabel_metrics(
         threshold: One value or (K,), **in the units of the scores**, so a logit by default. A
             label is predicted if its score is above it. `None` is a probability of one half.
         from_logits: `False` declares that scores and thresholds are probabilities. Scores that
-            spread over [0, 1] and never leave it are refused unless this is given.
+            all lie in [0, 1] are refused unless this is given.
         top_k: Also report keys such as `"OF1_top3"`, for which each image keeps only its k
             highest scores. `None` leaves them out.
         threshold_top_k: Whether those k must be above the threshold too.
@@ -98,11 +98,11 @@ def summarize(blocks: Sequence[Block], options: Options) -> Report:
     class_counts, top_counts = np.zeros((2, len(Counts._fields), len(ap)), np.int64)
     image_counts = []
     for scores, labels in blocks:
-        predicted = above(scores, options.thresholds)
+        predicted = above(torch.from_numpy(scores), torch.from_numpy(options.thresholds)).numpy()
         class_counts += count(predicted, labels, axis=0)
         image_counts.append(count(predicted, labels, axis=1))
         if options.top_k is not None:
-            top = among_top(scores, options.top_k)
+            top = among_top(torch.from_numpy(scores), options.top_k).numpy()
             top_counts += count(top & predicted if options.threshold_top_k else top, labels, axis=0)
 
     classes = Counts(*class_counts)

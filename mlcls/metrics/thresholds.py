@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mlcls.metrics._arrays import Array
 from mlcls.metrics._curve import Curve, count_from, curve
-from mlcls.metrics._platt import Groups, grouped, joined, shrunk_fit
+from mlcls.metrics._platt import Groups, grouped, concatenated, shrunk_fit
 from mlcls.metrics._validation import as_logits, validation_blocks, warn_of_classes
 from mlcls.metrics.rows import Block, by_class, pooled
 
@@ -126,7 +126,7 @@ def _shrunk_cut(points: Curve, shared: float, min_precision: float | None) -> fl
 
 def _shared_cuts(per_class: Sequence[Groups], min_precision: float | None) -> list[float]:
     """The best cut through all classes' calibrated logits, as each class's raw logit."""
-    groups, (scale, bias) = joined(per_class), shrunk_fit(per_class)
+    groups, (scale, bias) = concatenated(per_class), shrunk_fit(per_class)
     calibrated = scale[groups.classes] * groups.logits + bias[groups.classes]
     levels, level = (-calibrated).unique(return_inverse=True)
     predicted, seen, expected = (

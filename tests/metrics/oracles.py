@@ -17,6 +17,8 @@ def evaluations(draw, *, unknown=True, infinite=False):
     scores = np.round(random.normal(size=shape) * grain) / grain
     if infinite:
         scores = np.where(random.random(shape) < 0.2, np.copysign(np.inf, scores), scores)
+    if scores.min() >= 0 and scores.max() <= 1:  # which would need from_logits
+        scores -= 2
     target = (random.random(shape) < draw(st.sampled_from([0.1, 0.5, 0.9]))).astype(int)
     if unknown:
         target[random.random(shape) < draw(st.sampled_from([0, 0.3]))] = -1

@@ -45,7 +45,7 @@ def test_prints_as_a_table(report):
 
 
 def test_classes_without_negatives_are_counted():
-    report = multilabel_metrics(torch.eye(2), torch.tensor([[1, 1], [0, 1]]))
+    report = multilabel_metrics(2 * torch.eye(2), torch.tensor([[1, 1], [0, 1]]))
     assert report["AUROC"] == 1
     assert str(report).endswith("Classes without negatives: 1 (left out of AUROC).")
 
@@ -53,7 +53,7 @@ def test_classes_without_negatives_are_counted():
 def test_the_caption_states_the_protocol_within_100_columns():
     target = torch.eye(2, 1000)
     options = {"top_k": 100, "threshold_top_k": False, "variant": "11_point"}
-    table = str(multilabel_metrics(target, target, threshold=torch.rand(1000), **options))
+    table = str(multilabel_metrics(2 * target, target, threshold=torch.rand(1000), **options))
     assert max(map(len, table.splitlines())) <= 100
     for fact in "Threshold: per class", "Top-100: no threshold", "AP: 11_point", "998":
         assert fact in table

@@ -53,10 +53,9 @@ def test_even_one_swapped_row_is_refused():
 def test_hard_decisions_and_constant_scores_are_not_taken_for_labels():
     logits, target = simulated(50, 3)
     expected = metrics.multilabel_metrics(logits, target)["OF1"]
-    assert metrics.multilabel_metrics(logits > 0, target)["OF1"] == expected
+    assert metrics.multilabel_metrics(logits > 0, target, from_logits=False)["OF1"] == expected
     for constant in 0.0, 0.5:
-        report = metrics.multilabel_metrics(torch.full((50, 3), constant), torch.rand(50, 3))
-        assert report["AUROC"] == 0.5
+        assert metrics.roc_auc(torch.full((50, 3), constant), torch.rand(50, 3)).mean() == 0.5
 
 
 @pytest.mark.parametrize("function", DECIDING)
@@ -68,8 +67,27 @@ def test_probabilities_must_be_declared(function):
     assert repr(call(from_logits=False)) != repr(call(from_logits=True))
 
 
-def test_the_small_logits_of_an_untrained_model_pass():
-    logits, target = simulated(50, 3)
-    assert metrics.multilabel_metrics(0.1 + logits.sigmoid() / 5, target)["OR"] == 1
+@pytest.mark.parametrize("function", [*DECIDING, partial(compared, metric="mA")])
+@pytest.mark.parametrize("highest", [0.0, 0.45])
+def test_low_probabilities_must_be_declared_too(function, highest):
+    logits, target = simulated(4000, 1)
     with pytest.raises(ValueError, match="from_logits=False"):
-        metrics.predict_labels(logits.sigmoid(), ["a", "b", "c"])
+        function(highest * logits.sigmoid(), target)
+
+
+def test_a_stated_unit_is_taken_as_given():
+    logits, target = simulated(4000, 1)
+    low = 0.45 * logits.sigmoid()
+    assert metrics.multilabel_metrics(low, target, from_logits=False)["OR"] == 0
+    assert metrics.multilabel_metrics(low, target, from_logits=True)["OR"] == 1
+    with pytest.raises(ValueError, match="from_logits=False"):
+        metrics.predict_labels(low[:1], ["a"])
+
+
+@pytest.mark.parametrize("threshold", [0.7, [0.65, 0.8, 1.0], [0.0, 0.5, torch.inf]])
+def test_plain_thresholds_in_the_unit_range_are_refused(threshold):
+    logits, target = simulated(50, 3)
+    with pytest.raises(ValueError, match=r"thresholds that all lie in \[0, 1\]"):
+        metrics.multilabel_metrics(logits, target, threshold=threshold)
+    metrics.multilabel_metrics(logits, target, threshold=torch.tensor(threshold))
+    metrics.multilabel_metrics(logits, target, threshold=0)

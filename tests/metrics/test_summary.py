@@ -124,7 +124,7 @@ def test_top_three_must_also_pass_the_threshold():
 
 def test_probabilities_are_declared_and_never_guessed():
     case = torch.tensor([[0.9], [0.3], [0.1]]), torch.tensor([[1], [0], [0]])
-    assert multilabel_metrics(*case)["OP"] == 1 / 3
+    assert multilabel_metrics(*case, from_logits=True)["OP"] == 1 / 3
     assert multilabel_metrics(*case, from_logits=False)["OP"] == 1
     assert multilabel_metrics(*case, from_logits=False, threshold=0.3)["OP"] == 1
     assert multilabel_metrics(*case, from_logits=False, threshold=0.2)["OP"] == 0.5
@@ -135,11 +135,13 @@ def test_probabilities_are_declared_and_never_guessed():
 )
 def test_a_threshold_that_looks_like_a_probability_is_refused(threshold):
     case = torch.tensor([[0.9, 0.7], [0.3, 0.1]]), torch.tensor([[1, 1], [0, 0]])
-    with pytest.raises(ValueError, match=r"got 0\.6, which looks like a probability"):
-        multilabel_metrics(*case, threshold=threshold)
-    assert multilabel_metrics(*case, threshold=torch.tensor(threshold))["OF1"] == 1
+    with pytest.raises(ValueError, match="thresholds that all lie in"):
+        multilabel_metrics(*case, threshold=threshold, from_logits=True)
+    assert (
+        multilabel_metrics(*case, threshold=torch.tensor(threshold), from_logits=True)["OF1"] == 1
+    )
     assert multilabel_metrics(*case, threshold=threshold, from_logits=False)["OF1"] == 1
-    assert multilabel_metrics(*case, threshold=[0.6, 1.5])["OR"] == 0.5
+    assert multilabel_metrics(*case, threshold=[0.6, 1.5], from_logits=True)["OR"] == 0.5
 
 
 def test_half_precision_scores_do_not_round_the_threshold():

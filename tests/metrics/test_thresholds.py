@@ -65,7 +65,7 @@ def test_neighbouring_floats_are_told_apart_even_after_saving(device, dtype, log
     scores, target = scores.to(device).requires_grad_(), torch.tensor([[1, 1], [0, 0]])
     threshold = tune_thresholds(scores, target, shrink=False, from_logits=True)
     saved = torch.tensor(json.loads(json.dumps(threshold.tolist())), dtype=torch.float64)
-    assert multilabel_metrics(scores, target, threshold=saved)["OF1"] == 1
+    assert multilabel_metrics(scores, target, threshold=saved, from_logits=True)["OF1"] == 1
     assert torch.equal(scores.cpu() > threshold, target.bool())
 
 
