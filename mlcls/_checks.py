@@ -1,5 +1,6 @@
 """Checks of shapes and options. Errors say what was expected, what came and the likely fix."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
@@ -64,6 +65,11 @@ def check_sizes(**sizes: int) -> None:
             raise ValueError(f"expected {name} to be a positive integer, got {size!r}")
 
 
+def nfc(text: str) -> str:
+    """The one spelling in which names are kept: macOS writes "é" as two code points, others one."""
+    return unicodedata.normalize("NFC", text)
+
+
 def checked_class_names(
     class_names: Iterable[object],
     num_classes: int | None = None,
@@ -73,7 +79,8 @@ def checked_class_names(
 ) -> list[str]:
     """Require strings in a definite order, one for each class if their number is known.
 
-    Names `to_show` may be anything that prints. Names `to_look_up` must be distinct and not blank.
+    They come back in NFC. Names `to_show` may be anything that prints. Names `to_look_up` must be
+    distinct and not blank.
     """
     unordered = str | bytes | PathLike | set | frozenset | Mapping
     if isinstance(class_names, unordered) or not isinstance(class_names, Iterable):
@@ -87,7 +94,7 @@ def checked_class_names(
             f"expected class_names to be a list of strings, got {others[0]!r} among them; "
             "convert them with str"
         )
-    names = [str(name) for name in given]  # NumPy's strings would print as np.str_('cat').
+    names = [nfc(str(name)) for name in given]  # NumPy's strings would print as np.str_('cat').
     if num_classes not in (None, len(names)):
         raise ValueError(f"expected {num_classes} class_names, one per class, got {len(names)}")
     if to_look_up:

@@ -1,13 +1,17 @@
-"""What objects need that an earlier release wrote with `torch.save`."""
+"""What objects need that an earlier release wrote with `torch.save`.
+
+Each kind of change has a table. What they hold goes onto the unpickled object, never on its class.
+"""
 
 import sys
+from collections.abc import Callable
+from copy import copy
 from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 
-from mlcls import heads, losses, metrics, photos, transforms
 from mlcls.backbone import Backbone
 from mlcls.backbone.saving import restore_sizes
 from mlcls.inference import Decisions
@@ -15,7 +19,9 @@ from mlcls.model._classifier import Classifier
 from mlcls.model._wrappers import LogitsOnly
 from mlcls.photos import Preprocessing
 
-# The private names in pickles, and where those things are now.
+State = dict[str, Any]
+
+# A "module:name" or a whole "module" that pickles mention, and where it is now.
 _MOVED = {
     "mlcls._insertion:_attend": "mlcls.backbone._insertion:_attend",
     "mlcls._recipe:Recipe": "mlcls.heads.registry:Recipe",
@@ -29,51 +35,114 @@ _MOVED = {
     "mlcls.model._photos:ReadPhoto": "mlcls.photos:ReadPhoto",
 }
 
-# Attributes that came later, with the values that give the earlier behaviour.
-_ADDED: dict[type, dict[str, object]] = {
-    Backbone: {"embedding": False, "text_space": False, "_is_timm": True, "_trainable": None},
-    LogitsOnly: {"spares_maps": False},
-    heads.ADDGCNHead: {"detach_weight": False, "gated": False},
-    heads.CADMHead: {"detach_weight": False},
-    heads.CSRAHead: {"detach_weight": False, "unit_weights": True},
-    heads.MLADGHead: {"detach_weight": False, "smooth": True, "map_logits": True},
-    heads.MLGCNHead: {"detach_weight": False},
-    losses.AsymmetricLoss: {"detach_focus": False},
-    losses.AttentionConsistencyLoss: {"distance": "squared", "normalize": False},
-    losses.CenterLoss: {"_group_name": None},
-    losses.LabelCorrelationLoss: {"balanced": False},
-    metrics.Report: {"intervals": {}},
-    photos.ReadPhoto: {"value_range": None},
-    transforms.Scale: {"multiple_of": 1},
+# Attributes that came later, with the values that give the earlier behaviour. A function is called
+# with the unpickled object to make the value.
+_ADDED: dict[str, dict[str, object]] = {
+    "mlcls.backbone:Backbone": {
+        "embedding": False,
+        "text_space": False,
+        "_is_timm": True,
+        "_trainable": None,
+    },
+    "mlcls.heads:ADDGCNHead": {"detach_weight": False, "gated": False},
+    "mlcls.heads:CADMHead": {"detach_weight": False},
+    "mlcls.heads:CSRAHead": {"detach_weight": False, "unit_weights": True},
+    "mlcls.heads:MLADGHead": {"detach_weight": False, "smooth": True, "map_logits": True},
+    "mlcls.heads:MLGCNHead": {"detach_weight": False},
+    "mlcls.losses:AsymmetricLoss": {"detach_focus": False},
+    "mlcls.losses:AttentionConsistencyLoss": {"distance": "squared", "normalize": False},
+    "mlcls.losses:CenterLoss": {"_group_name": None},
+    "mlcls.losses:LabelCorrelationLoss": {"balanced": False},
+    "mlcls.metrics:Report": {"intervals": {}},
+    "mlcls.model._wrappers:LogitsOnly": {"spares_maps": False},
+    "mlcls.photos:ReadPhoto": {"value_range": None},
+    "mlcls.transforms:Scale": {"multiple_of": 1},
 }
 
+# Attributes, parameters, buffers and submodules as {old: new}, where None drops one. This serves
+# state dicts too.
+_RENAMED: dict[str, dict[str, str | None]] = {}
 
-def _restore_backbone(backbone: Backbone, state: dict[str, Any]) -> None:
+
+def _repair_backbone(backbone: Backbone) -> None:
+    state = vars(backbone)
     if "_preprocessing" not in state:
         loose = [state.pop(name) for name in ("input_size", "mean", "std")]
         state["_preprocessing"] = Preprocessing(*loose, **state.pop("resizing"))
-    nn.Module.__setstate__(backbone, state)
     if "_sizes_seen" not in state:
         restore_sizes(backbone, None)
 
 
-def _restore_classifier(model: Classifier, state: dict[str, Any]) -> None:
+def _repair_classifier(model: Classifier) -> None:
+    state = vars(model)
     names, cuts, fit = (state.pop(n, None) for n in ("class_names", "_thresholds", "calibration"))
     single_label = bool(state.pop("single_label", False))
-    nn.Module.__setstate__(model, state)
     if "_decisions" not in state:
         decisions = Decisions(names, cuts, fit, single_label)
         model._decisions = decisions.declared_for(LogitsOnly(model), model.backbone)
 
 
+# Whatever the tables cannot say. These run last, on every copy too, and leave new objects alone.
+_REPAIRS: dict[str, Callable[[Any], None]] = {
+    "mlcls.backbone:Backbone": _repair_backbone,
+    "mlcls.model._classifier:Classifier": _repair_classifier,
+}
+
+
 def keep_them_loading() -> None:
     for old, new in _MOVED.items():
-        module, name = old.split(":")
-        setattr(sys.modules.setdefault(module, ModuleType(module)), name, resolve_name(new))
-    restorers: dict[type, dict[str, object]] = {
-        Backbone: {"__setstate__": _restore_backbone},
-        Classifier: {"__setstate__": _restore_classifier},
-    }
-    for cls, attributes in (*_ADDED.items(), *restorers.items()):
-        for name, value in attributes.items():
-            setattr(cls, name, value)
+        module, _, name = old.partition(":")
+        if name:
+            setattr(sys.modules.setdefault(module, ModuleType(module)), name, resolve_name(new))
+        else:
+            sys.modules[module] = resolve_name(new)
+    for name in {*_ADDED, *_RENAMED, *_REPAIRS}:
+        _upgrade_when_unpickled(name)
+    for name, renamed in _RENAMED.items():
+        if issubclass(cls := resolve_name(name), nn.Module):
+            _rename_when_loading(cls, renamed)
+
+
+def _upgrade_when_unpickled(name: str) -> None:
+    cls = resolve_name(name)
+    own = vars(cls).get("__setstate__")
+
+    def set_state(instance: Any, state: State) -> None:
+        if own:
+            own(instance, state)
+        else:
+            getattr(super(cls, instance), "__setstate__", vars(instance).update)(state)
+        _upgrade(instance, name)
+
+    cls.__setstate__ = set_state
+
+
+def _upgrade(instance: object, name: str) -> None:
+    state = vars(instance)
+    stores = [state, *(state.get(kind, {}) for kind in ("_parameters", "_buffers", "_modules"))]
+    for old, new in _RENAMED.get(name, {}).items():
+        for store in (store for store in stores if old in store):
+            items = [(new if key == old else key, value) for key, value in store.items()]
+            store.clear()  # The order stays, since an optimiser's state goes by it.
+            store.update((key, value) for key, value in items if key)
+    for key, value in _ADDED.get(name, {}).items():
+        if not any(key in store for store in stores):
+            assign = setattr if isinstance(instance, nn.Module) else object.__setattr__
+            assign(instance, key, value(instance) if callable(value) else copy(value))
+    if name in _REPAIRS:
+        _REPAIRS[name](instance)
+
+
+def _rename_when_loading(cls: Any, renamed: dict[str, str | None]) -> None:
+    inherited = cls._load_from_state_dict
+
+    def load(module: nn.Module, weights: State, prefix: str, *rest: Any) -> None:
+        for key in [key for key in weights if key.startswith(prefix)]:
+            first, dot, others = key.removeprefix(prefix).partition(".")
+            if first in renamed:
+                value = weights.pop(key)
+                if new := renamed[first]:
+                    weights[prefix + new + dot + others] = value
+        inherited(module, weights, prefix, *rest)
+
+    cls._load_from_state_dict = load
