@@ -24,7 +24,7 @@ from tqdm import trange
 
 import mlcls
 from mlcls.inference import Features
-from mlcls.labels.text import has_text_tower
+from mlcls.text import has_text_tower
 
 BACKBONE = "transformers:google/siglip2-base-patch16-224"
 PARTS = ("train", "val", "test")

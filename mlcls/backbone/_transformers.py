@@ -17,12 +17,12 @@ from timm.data import constants
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from mlcls._logs import no_token_warnings, unlogged
 from mlcls.backbone._library import refuse_options
 from mlcls.backbone._sizes import Size
 from mlcls.backbone.depth import Matcher
 from mlcls.backbone.mending import mend_transformers
 from mlcls.backbone.probing import LOST_LAYERS
+from mlcls.text import quiet_loading
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -81,7 +81,7 @@ def create(name: str, pretrained: bool, size: Size | None, options: dict[str, An
         for keys in (DOWNLOAD_OPTIONS, _WEIGHT_OPTIONS, _STATISTICS)
     )
     weights.setdefault("dtype", torch.get_default_dtype())
-    with no_token_warnings():
+    with quiet_loading():
         config = _package().AutoConfig.from_pretrained(name, trust_remote_code=False, **source)
     config = getattr(config, "vision_config", config)
     cls = _model_class(config.model_type)
@@ -101,7 +101,7 @@ def create(name: str, pretrained: bool, size: Size | None, options: dict[str, An
 
 def load(cls: type[PreTrainedModel], name: str, **options: Any) -> Any:
     """`from_pretrained`, which needs every weight and does not list those of other towers."""
-    with unlogged("modeling_utils", "LOAD REPORT"):
+    with quiet_loading():
         loaded: Any = cls.from_pretrained(
             name, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )

@@ -1,6 +1,8 @@
 """Tagging from names: each patch is compared with each label's text vector."""
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle
+from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 import torch
@@ -8,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_shape, check_sizes
-from mlcls.heads.registry import register_head
+from mlcls.heads.registry import Options, recipe_of, register_head, registration
 from mlcls.labels.graphs import private_label_vectors
 from mlcls.layers.classifier import Prior, prior_bias
 from mlcls.layers.maps import log_mean_exp, output_maps, score_positions, unit_rms
+from mlcls.text import Encoder, Prompts, TextTower, Wording, check_text_tower
 
 # Saved models depend on these. They were chosen on validation photos, with SigLIP 2.
 _TEXT_WEIGHTS = 0.8, 0.4  # of a patch and of the whole image
@@ -20,6 +23,15 @@ _CHANCE = 1.5  # what the pooling gives for a name that the photo does not show
 _STEP = 0.05  # Adam moves all weights equally fast, so this sets how soon labels outweigh names.
 
 _CLASSES_AT_ONCE = 512
+
+# Their mean is what any name's vector has, whatever it means. Being fixed, it ties no class's
+# score to the other classes.
+_UNRELATED_NAMES = (
+    "animal flower fish fruit bread drink basket bag tool engine cable screen guitar sign painting "
+    "shelf curtain door wall roof fence bridge street shop garden forest desert sky snow smoke "
+    "wood glass plastic face hair crowd jacket vehicle party stain"
+)
+_NEEDS_NAMES = "expected class_names, since text_match tags from the names, got none"
 
 
 class TextMatchOutput(NamedTuple):
@@ -34,10 +46,20 @@ class TextMatchOutput(NamedTuple):
     maps: Tensor
 
 
+def _without_absolute_path(options: Options) -> Options:
+    """A save may be published, and such a path says who its owner is."""
+    source = options.get("source")
+    # Windows's rules know the absolute paths of every system.
+    if source and PureWindowsPath(source.get("encoder") or "").anchor:
+        return options | {"source": {**source, "encoder": None}}
+    return options
+
+
 @register_head(
     "text_match",
     reads="text_space",
     class_axes={"label_vectors": 0, "weight": 0, "trust": 0, "bias": 0},
+    upgrade=_without_absolute_path,
 )
 class TextMatchHead(nn.Module):
     """`text_match`: tags from the names alone, and improves with every label.
@@ -57,11 +79,11 @@ class TextMatchHead(nn.Module):
     Args:
         in_channels: D, the width of the features.
         num_classes: K.
-        label_vectors: (K, E), as `mlcls.labels.text_vectors` gives them. Without them the head
-            learns from labels alone.
+        label_vectors: (K, E), as `mlcls.labels.text_vectors` gives them. A class whose vector is
+            the reference learns from labels alone, as all do without vectors.
         reference: (E,), the mean vector of unrelated names: what all text has in common.
         projection: (E, D), which takes the features to the text's space, as CLIP needs.
-        source: A record of the text tower and the templates, for adding names later.
+        source: A record of the text tower and the wording, for adding names later.
         dropout: The share of the patches' channels dropped.
         prior: The share of images with a label, as one number or one per class. A higher one
             names the label more readily.
@@ -97,7 +119,6 @@ class TextMatchHead(nn.Module):
         self.in_channels = in_channels[-1] if isinstance(in_channels, Sequence) else in_channels
         check_sizes(in_channels=self.in_channels, num_classes=num_classes)
         self.num_classes = num_classes
-        self.source = source
         self.detach_weight = detach_weight
         width = self.in_channels
         if projection is not None:
@@ -156,3 +177,113 @@ def _score(views: list[Tensor], on_patch: Tensor, on_image: Tensor, on_mean: Ten
 
 def _pool(maps: Tensor) -> Tensor:
     return log_mean_exp(maps.flatten(2), _TEMPERATURE)
+
+
+def check_can_read_names(
+    encoder: Encoder, pretrained: bool | None, names: object, download: Options, options: Options
+) -> None:
+    """The arguments of `create_model`, before any weights are fetched."""
+    if names is None:
+        raise ValueError(_NEEDS_NAMES)
+    check_text_tower(encoder, **download)
+    if isinstance(encoder, str) and not pretrained:
+        raise ValueError(
+            "expected pretrained=True, since with random weights text_match cannot read the names"
+        )
+    if given := sorted(options.keys() & {"label_vectors", "reference", "projection", "source"}):
+        raise TypeError(f"expected the text tower to give {given}; change the wording with prompts")
+
+
+def options_for_names(
+    encoder: Encoder, names: Sequence[str], prompts: Prompts, download: Options
+) -> Options:
+    """The options of a new head, from the backbone's text tower."""
+    wording = Wording.parse(prompts, names)
+    wording.refuse_negations(names)
+    tower = TextTower(encoder, **download)
+    vectors = tower.read(names, wording)
+    unrelated = zip(cycle(wording.templates), _UNRELATED_NAMES.split())
+    reference = tower.embed([template.replace("{}", name) for template, name in unrelated]).mean(0)
+    projection = getattr(tower.model, "visual_projection", None)
+    source = {"encoder": tower.name, **_place(download), "mark": _mark(tower).tolist()}
+    return {
+        "label_vectors": torch.stack([vectors.get(name, reference) for name in names]),
+        "reference": reference,
+        "projection": projection and projection.weight,
+        "source": source | wording._asdict(),
+    }
+
+
+def source_of(head: nn.Module) -> Options | None:
+    """Where the label vectors came from, if this is a head that knows its classes by name."""
+    recipe = recipe_of(head)
+    if recipe and registration(recipe.name).backbone_options(recipe.options)["text_space"]:
+        return recipe.options.get("source")
+    return None
+
+
+def changes_for_names(
+    head: nn.Module,
+    names: Sequence[str] | None,
+    rows: Sequence[int | None],
+    changes: Options,
+    download: Options,
+) -> Options:
+    """The changes, with vectors for new and reworded names in place of `prompts` and `encoder`."""
+    source, changes = source_of(head) or {}, dict(changes)
+    prompts, encoder = changes.pop("prompts", None), changes.pop("encoder", None)
+    if None not in rows and prompts is None:
+        return changes
+    if names is None:
+        raise ValueError(_NEEDS_NAMES)
+    templates, given = Wording.parse(prompts, names, source["templates"])
+    saved = {name: row for name, row in zip(names, rows, strict=True) if row is not None}
+    before = {name: text for name, text in source.get("descriptions", {}).items() if name in saved}
+    wording = Wording(templates, before | given)
+    kept = {name: row for name, row in saved.items() if name not in given}
+    if not (unread := [name for name in names if name not in kept]):
+        raise ValueError(
+            "expected prompts for new names, or a dict of the saved classes to reword, got no new "
+            "name; to give all classes other templates, call create_model again"
+        )
+    wording.refuse_negations(unread)
+    vectors = _tower_again(source, encoder, download).read(unread, wording, beside=list(kept))
+    old, reference = (head.get_buffer(key).cpu().float() for key in ("label_vectors", "reference"))
+    vectors |= {name: old[row] for name, row in kept.items()}
+    return changes | {
+        "label_vectors": torch.stack([vectors.get(name, reference) for name in names]),
+        "source": source | {"descriptions": wording.descriptions},
+    }
+
+
+def _tower_again(source: Options, encoder: Encoder | None, download: Options) -> TextTower:
+    if encoder is None:
+        encoder, download = source["encoder"], download | _place(source)
+    if encoder is None:
+        raise ValueError(
+            "new words need the text tower, which came from a folder whose path is not saved; "
+            "pass encoder= with that folder"
+        )
+    try:
+        tower = TextTower(encoder, **download)
+    except OSError as error:
+        raise OSError(
+            f"new words need the text tower of {encoder}, which could not be loaded; "
+            f"if it has moved, pass encoder= with its name or folder. {error}"
+        ) from error
+    if not torch.allclose(_mark(tower), torch.tensor(source["mark"]), rtol=0.05, atol=0.005):
+        raise ValueError(
+            f"expected the text tower that the model was made with, but {tower.name} has other "
+            "weights; pass encoder= with a copy of it as it was then"
+        )
+    return tower
+
+
+def _place(options: Options) -> Options:
+    """The download's options that say where the weights are, and so are saved. A token is not."""
+    return {key: options[key] for key in ("revision", "subfolder") if key in options}
+
+
+def _mark(tower: TextTower) -> Tensor:
+    """A few numbers by which to know this tower again."""
+    return tower.embed(["a photo"])[0, :16]

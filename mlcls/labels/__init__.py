@@ -7,8 +7,8 @@ from mlcls.labels.encoding import from_signed, multi_hot
 from mlcls.labels.graphs import fuse_graphs, normalize_graph, reweight_graph, threshold_graph
 from mlcls.labels.split import stratified_split
 from mlcls.labels.table import read_table
-from mlcls.labels.text import text_vectors
 from mlcls.labels.vectors import word_vectors
+from mlcls.text import text_vectors
 
 __all__ = [
     "conceptnet_graph",

@@ -10,9 +10,9 @@ from mlcls._checks import check_sizes, checked_class_names
 from mlcls.backbone import DOWNLOAD_OPTIONS, Backbone, insert_fused_attention
 from mlcls.backbone.saving import reshaped_backbone
 from mlcls.heads.registry import create_head, registration
-from mlcls.labels.text import Prompts, check_text_tower
+from mlcls.heads.text_match import check_can_read_names, options_for_names
 from mlcls.model._classifier import Classifier
-from mlcls.model._naming import options_for_names
+from mlcls.text import Prompts
 
 
 def create_model(
@@ -44,7 +44,8 @@ def create_model(
         class_names: One name for each class. They are saved with the model.
         single_label: Each image has exactly one class, so `predict` uses a softmax.
         prompts: For `text_match`, which reads the names with the backbone's text tower: templates,
-            or descriptions of some classes, as in `mlcls.labels.text_vectors`.
+            descriptions of some classes, or both, as in `mlcls.labels.text_vectors`. A class that
+            is described as None learns from labels alone.
         **head_kwargs: Options of the head.
 
     Returns:
@@ -62,7 +63,7 @@ def create_model(
     download = {key: backbone_kwargs[key] for key in backbone_kwargs.keys() & DOWNLOAD_OPTIONS}
     reads = kind.backbone_options(head_kwargs)
     if reads["text_space"]:
-        _check_can_match_text(backbone, pretrained, class_names, download, head_kwargs)
+        check_can_read_names(backbone, pretrained, class_names, download, head_kwargs)
     elif prompts is not None:
         raise TypeError(
             f"expected prompts for text_match only, got them for {head}; a head that has "
@@ -95,22 +96,3 @@ def create_model(
     built_head = create_head(head, trunk.channels, num_classes, **head_kwargs)
     built_head.to(next(trunk.parameters()))
     return Classifier(trunk, built_head, class_names=class_names, single_label=single_label).train()
-
-
-def _check_can_match_text(
-    backbone: str | nn.Module,
-    pretrained: bool | None,
-    class_names: Iterable[str] | None,
-    download: dict[str, Any],
-    head_kwargs: dict[str, Any],
-) -> None:
-    """Before any weights are fetched."""
-    if class_names is None:
-        raise ValueError("expected class_names, since text_match tags from the names, got none")
-    check_text_tower(backbone, **download)
-    if isinstance(backbone, str) and not pretrained:
-        raise ValueError(
-            "expected pretrained=True, since with random weights text_match cannot read the names"
-        )
-    if given := sorted(head_kwargs.keys() & {"label_vectors", "reference", "projection", "source"}):
-        raise TypeError(f"expected the text tower to give {given}; change the wording with prompts")

@@ -13,8 +13,8 @@ from mlcls.backbone import Backbone, height_and_width
 from mlcls.backbone.saving import reshaped_backbone
 from mlcls.heads import select_classes
 from mlcls.heads.registry import Recipe, create_head, recipe_of, registration
+from mlcls.heads.text_match import changes_for_names, source_of
 from mlcls.inference import Decisions
-from mlcls.model._naming import changes_for_names, source_of
 from mlcls.model._wrappers import LogitsOnly, uncompiled
 
 _CALLER = 4  # of from_pretrained, behind its decorator
@@ -66,7 +66,9 @@ def adapt(
                 stacklevel=_CALLER,
             )
     if by_name:
-        changes = changes_for_names(head, names, rows, changes, download)
+        changes = changes_for_names(
+            head, names or (old if rows == unmoved else None), rows, changes, download
+        )
     if rows == unmoved and not changes:
         return replace(decisions, class_names=names or old)
 

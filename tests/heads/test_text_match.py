@@ -1,4 +1,4 @@
-"""`text_match` on made-up features. tests/model/test_names.py joins it to its towers."""
+"""`text_match` on made-up features. tests/text/test_names.py joins it to its towers."""
 
 import itertools
 import math

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,8 +11,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch.testing import assert_close
 
-from mlcls import Backbone, Classifier, create_model
-from mlcls.labels import text, text_vectors
+from mlcls import Backbone, Classifier, create_model, text
+from mlcls.labels import text_vectors
 from tests.backbone.tiny_towers import save_tiny_towers, transformers
 
 NAMES = ["dog", "frisbee", "park_bench"]
@@ -26,6 +27,10 @@ def name(request, tmp_path_factory):
 
 def whole_model(name):
     return transformers.AutoModel.from_pretrained(name.removeprefix("transformers:"))
+
+
+def reloaded(folder, name, **options):
+    return Classifier.from_pretrained(folder, encoder=name, **options)
 
 
 def tagger(name, names=NAMES, **options):
@@ -125,7 +130,7 @@ def test_a_save_holds_no_text_tower_and_loads_without_one(name, tmp_path, monkey
 @pytest.mark.slow
 def test_a_new_name_is_a_new_tag_and_leaves_the_others(name, names, tmp_path):
     model = trained(name, tmp_path, prompts="an aerial {}")
-    moved = Classifier.from_pretrained(tmp_path, class_names=names)
+    moved = reloaded(tmp_path, name, class_names=names)
     expected = dict(zip(names, logits(tagger(name, names, prompts="an aerial {}")).T, strict=True))
     expected |= dict(zip(NAMES, logits(model).T, strict=True))
     assert_close(logits(moved), torch.stack([expected[key] for key in names], dim=1))
@@ -133,13 +138,14 @@ def test_a_new_name_is_a_new_tag_and_leaves_the_others(name, names, tmp_path):
         assert moved.thresholds.tolist() == [NAMES.index(n) + 1 if n in NAMES else 0 for n in names]
     moved.predict([Image.new("RGB", (9, 9))])  # The thresholds still hold.
     moved.save_pretrained(tmp_path)
-    again = Classifier.from_pretrained(tmp_path, class_names=[*names, "c4"], prompts={"c4": "ox"})
+    again = reloaded(tmp_path, name, class_names=[*names, "c4"], prompts={"c4": "ox"})
     assert_close(logits(again)[:, :-1], logits(moved))
     assert_close(logits(again)[:, -1:], logits(tagger(name, ["ox"], prompts="an aerial {}")))
 
 
-def test_a_tower_that_has_moved_or_changed_is_noticed(tmp_path):
-    first, second, saved = (tmp_path / part for part in ("first", "second", "saved"))
+def test_a_tower_that_has_moved_or_changed_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second, saved = (Path(part) for part in ("first", "second", "saved"))
     trained(save_tiny_towers(first), saved)
     shutil.move(first, second)
     with pytest.raises(OSError, match="pass encoder="):
@@ -154,7 +160,8 @@ def test_a_tower_that_has_moved_or_changed_is_noticed(tmp_path):
 def test_the_tower_is_fetched_at_its_own_revision_with_the_callers_options(
     name, tmp_path, monkeypatch
 ):
-    trained(name, tmp_path, backbone_kwargs={"revision": "v1", "token": "secret"})
+    monkeypatch.chdir(Path(name.removeprefix("transformers:")))
+    trained("transformers:.", tmp_path, backbone_kwargs={"revision": "v1", "token": "secret"})
     config = json.loads((tmp_path / "config.json").read_bytes())
     assert "secret" not in str(config)
     seen, construct = [], text.TextTower.__init__
@@ -169,7 +176,7 @@ def test_the_tower_is_fetched_at_its_own_revision_with_the_callers_options(
 def test_a_half_precision_model_takes_a_new_name(name, tmp_path):
     model = create_model(whole_model(name).bfloat16(), "text_match", class_names=NAMES)
     model.save_pretrained(tmp_path)
-    moved = Classifier.from_pretrained(tmp_path, class_names=[*NAMES, "cat"])
+    moved = reloaded(tmp_path, name, class_names=[*NAMES, "cat"])
     assert_close(moved(IMAGES.bfloat16()).logits[:, :3], model(IMAGES.bfloat16()).logits)
 
 
@@ -178,7 +185,7 @@ def test_classes_change_only_by_name(name, tmp_path):
     with pytest.raises(ValueError, match="expected class_names"):
         Classifier.from_pretrained(tmp_path, num_classes=4)
     with pytest.raises(ValueError, match="no new name"):
-        Classifier.from_pretrained(tmp_path, prompts={"dog": "puppy"})
+        Classifier.from_pretrained(tmp_path, prompts="an aerial {}")
     with pytest.raises(ValueError, match="would go on looking for those"):
         model.class_names = ["cat", *NAMES[1:]]
 

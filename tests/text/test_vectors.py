@@ -7,7 +7,8 @@ from torch.testing import assert_close
 
 import mlcls
 from mlcls.labels import text_vectors
-from mlcls.labels.text import TEMPLATES, has_text_tower
+from mlcls.text import has_text_tower
+from mlcls.text._wording import TEMPLATES
 from tests.backbone.tiny_towers import LENGTH, save_tiny_towers, transformers
 
 

@@ -1,29 +1,29 @@
-"""Label vectors from the text tower of an image-text model."""
+"""The text tower of an image-text model, which turns class names into vectors."""
 
+import logging
 import os
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from mlcls._checks import check_choice, checked_class_names
-from mlcls._logs import no_token_warnings
+from mlcls._checks import checked_class_names
 from mlcls._precision import autocast_off
+from mlcls.text._wording import Prompts, Wording
+
+if TYPE_CHECKING:
+    from transformers import CLIPModel, SiglipModel
 
 Encoder = str | os.PathLike[str] | nn.Module
-Prompts = str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
 
-TEMPLATES = ("a photo of a {}.", "{}", "there is a {} in the scene.", "a photo that contains {}.")
-
-# An underscore, a hyphen outside a range such as 18-60, or the seam of ShortSleeve.
-_JOINT = re.compile(r"_|(?<!\d)-|-(?!\d)|(?<=[a-z]{2})(?=[A-Z])")
 _PREFIX, _FAMILIES = "transformers:", ("siglip", "clip")
 _BATCH = 16
+_REWORD = "with prompts={name: description}"
 
 
 def text_vectors(
@@ -41,47 +41,23 @@ def text_vectors(
     Args:
         class_names: The names, in class order.
         encoder: `"transformers:owner/name"`, a folder, or a loaded `SiglipModel` or `CLIPModel`,
-            which runs where it is. It needs the extra `transformers`.
-        prompts: Templates such as `"an aerial photo of {}."`, or a dict from some of the names to
-            the descriptions and synonyms that are read in their place.
+            which runs where it is, without dropout. It needs the extra `transformers`.
+        prompts: Templates such as `"an aerial photo of {}."`, a dict from some of the names to
+            the descriptions and synonyms that are read in their place, or a list of both. A name
+            that starts with a negation needs a description, as do names that are read alike.
         **options: For the download: `revision`, `cache_dir`, `token` and the like.
 
     Returns:
         (K, D) on the CPU, each row of length 1: the `label_vectors` of `mladg` or `ml_gcn`.
     """
-    phrases = phrases_for(checked_class_names(class_names, to_look_up=True), prompts)
-    templates = templates_in(prompts)
-    return TextTower(encoder, **options).vectors(phrases, templates)
-
-
-def templates_in(prompts: Prompts, default: Sequence[str] = TEMPLATES) -> list[str]:
-    if prompts is None or isinstance(prompts, Mapping):
-        return list(default)
-    templates = _texts(prompts, "prompts")
-    if fixed := [template for template in templates if "{}" not in template]:
+    names = checked_class_names(class_names, to_look_up=True)
+    wording = Wording.parse(prompts, names)
+    wording.refuse_negations(names)
+    if wordless := [name for name in names if not wording.words_of(name)]:
         raise ValueError(
-            f"expected each template to have {{}} where the name goes, got {fixed[0]!r}; to "
-            "describe a class, pass prompts={name: description}"
+            f"expected prompts to describe {wordless[0]!r}, got None, which is for text_match only"
         )
-    return [template.lower() for template in templates]
-
-
-def phrases_for(names: Sequence[str], prompts: Prompts) -> dict[str, list[str]]:
-    """For each name, the words that are put into the templates."""
-    texts = {name: [name] for name in names}
-    for name, given in prompts.items() if isinstance(prompts, Mapping) else ():
-        check_choice("each key of prompts", name, texts)
-        texts[name] = _texts(given, f"the prompts of {name!r}")
-        if any("{}" in text for text in texts[name]):
-            raise ValueError(f"expected descriptions of {name!r} without {{}}, got {given!r}")
-    return {n: [" ".join(_JOINT.sub(" ", t).lower().split()) for t in texts[n]] for n in names}
-
-
-def _texts(given: str | Sequence[str], what: str) -> list[str]:
-    texts = list(given) if isinstance(given, list | tuple) else [given]
-    if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
-        raise ValueError(f"expected {what} to be a text or a list of texts, got {given!r}")
-    return list(map(str, texts))
+    return torch.stack([*TextTower(encoder, **options).read(names, wording).values()])
 
 
 def has_text_tower(encoder: Encoder, **options: Any) -> bool:
@@ -110,14 +86,14 @@ class TextTower:
 
     def __init__(self, encoder: Encoder, **options: Any) -> None:
         options["trust_remote_code"] = False
-        self.model: Any = encoder
         if isinstance(encoder, nn.Module):
             check_text_tower(encoder)
+            self.model = cast("SiglipModel | CLIPModel", encoder)
             self.name = str(encoder.name_or_path)
         else:
             self.name = os.fspath(encoder).removeprefix(_PREFIX)
             check_text_tower(_PREFIX + self.name, **options)
-            with no_token_warnings():
+            with quiet_loading():
                 self.model, report = _transformers().AutoModel.from_pretrained(
                     self.name, dtype=torch.float32, output_loading_info=True, **options
                 )
@@ -129,18 +105,35 @@ class TextTower:
                 "folder with save_pretrained, and pass that"
             )
         try:
-            with no_token_warnings():
+            with quiet_loading():
                 self.tokenizer = _transformers().AutoTokenizer.from_pretrained(self.name, **options)
         except ValueError as error:
             raise ValueError(f"expected a tokenizer beside {self.name}: {error}") from error
         self.length = self.model.config.text_config.max_position_embeddings
 
-    def vectors(self, phrases: Mapping[str, list[str]], templates: list[str]) -> Tensor:
-        """(K, D). Every name is checked before any is embedded."""
-        groups = [self._sentences(name, some, templates) for name, some in phrases.items()]
-        embeddings = self.embed([text for group in groups for text in group])
-        means = [rows.mean(dim=0) for rows in embeddings.split([len(group) for group in groups])]
-        return F.normalize(torch.stack(means), dim=1)
+    def read(
+        self, names: Sequence[str], wording: Wording, beside: Sequence[str] = ()
+    ) -> dict[str, Tensor]:
+        """The vector of each name that has words. All are checked before any is embedded.
+
+        The names `beside` have their vectors already, and no new name may read like one of them.
+        """
+        seen = {self._tokens(words): name for name in beside if (words := wording.words_of(name))}
+        sentences = {}
+        for name in names:
+            if words := wording.words_of(name):
+                sentences[name] = self._sentences(name, words, wording.templates)
+                if (twin := seen.setdefault(self._tokens(words), name)) != name:
+                    raise ValueError(
+                        f"expected names that the text tower tells apart, but it reads {twin!r} "
+                        f"and {name!r} alike; word one otherwise, {_REWORD}"
+                    )
+        if not sentences:
+            return {}
+        embeddings = self.embed([text for group in sentences.values() for text in group])
+        groups = embeddings.split([len(group) for group in sentences.values()])
+        means = torch.stack([rows.mean(dim=0) for rows in groups])
+        return dict(zip(sentences, F.normalize(means, dim=1), strict=True))
 
     @torch.no_grad()
     def embed(self, texts: list[str]) -> Tensor:
@@ -152,13 +145,17 @@ class TextTower:
         for start in tqdm(range(0, len(texts), _BATCH), "reading names", delay=3, leave=False):
             batch = texts[start : start + _BATCH]
             ids = self.tokenizer(batch, max_length=self.length, truncation=True, **padded).input_ids
-            with autocast_off(weight := next(self.model.text_model.parameters())):
+            weight = next(self.model.text_model.parameters())
+            with autocast_off(weight), _without_dropout(self.model):
                 rows.append(self.model.get_text_features(ids.to(weight.device)).pooler_output)
         return F.normalize(torch.cat(rows).float().cpu(), dim=1)
 
+    def _tokens(self, words: list[str]) -> frozenset[tuple[int, ...]]:
+        return frozenset(map(tuple, self.tokenizer(words, verbose=False).input_ids))
+
     def _sentences(self, name: str, phrases: list[str], templates: list[str]) -> list[str]:
         texts = [template.replace("{}", phrase) for phrase in phrases for template in templates]
-        name, fix = name[:60], "word it otherwise, with prompts={name: description}"
+        name, fix = name[:60], f"word it otherwise, {_REWORD}"
         if (length := max(map(len, self.tokenizer(texts, verbose=False).input_ids))) > self.length:
             raise ValueError(
                 f"expected at most {self.length} tokens with the template, but {name!r} is too "
@@ -170,6 +167,35 @@ class TextTower:
                 f"expected words that the tokenizer of {self.name} knows, got {name!r}; {fix}"
             )
         return texts
+
+
+@contextmanager
+def _without_dropout(model: nn.Module) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def quiet_loading() -> Iterator[None]:
+    """Without transformers' list of the other tower's weights, and its warning about two tokens
+    that SigLIP never uses."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return not any(
+            words in record.getMessage() for words in ("LOAD REPORT", "os_token_id must")
+        )
+
+    with ExitStack() as stack:
+        for module in ("modeling_utils", "configuration_utils"):
+            logger = logging.getLogger(f"transformers.{module}")
+            logger.addFilter(is_wanted)
+            stack.callback(logger.removeFilter, is_wanted)
+        yield
 
 
 def _transformers() -> ModuleType:
