@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from mlcls._checks import checked_class_names
 from mlcls.labels._lines import encoding_problem, excerpt, line_error, numbered_lines
-from mlcls.labels._names import bare_term, concept_prefix, aliased, term_of, terms_for
+from mlcls.labels._names import aliased, bare_term, concept_prefix, term_of, terms_for
 
 # The positions of the two terms of each assertion, with None for a term that is not a label.
 _Matches = Iterator[tuple[int | None, int | None]]

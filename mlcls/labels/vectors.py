@@ -1,6 +1,7 @@
 """Label vectors from pretrained word embeddings."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import takewhile
 from os import PathLike
 from pathlib import Path
 
@@ -9,8 +10,8 @@ import torch
 from torch import Tensor
 
 from mlcls._checks import checked_class_names
-from mlcls.labels._names import concept_prefix, underscored, aliased, term_of, terms_for, words_of
-from mlcls.labels._vector_file import read_vectors
+from mlcls.labels._lines import encoding_problem, excerpt, line_error, numbered_lines
+from mlcls.labels._names import aliased, concept_prefix, term_of, terms_for, underscored, words_of
 
 # The vectors of the file's spellings of each term, in the file's order.
 _Vocabulary = dict[str, dict[str, list[float]]]
@@ -60,15 +61,14 @@ def word_vectors(
     prefix = concept_prefix(language)
     phrases = aliased(names, aliases)
     wanted = {term for phrase in phrases for term in _all_terms(phrase, language)}
-
-    def is_wanted(token: str) -> bool:
-        return term_of(token.removeprefix(prefix)) in wanted
-
     vocabulary: _Vocabulary = {}
-    undecodable: list[str] = []
-    for token, vector in read_vectors(path, is_wanted, undecodable.append, progress=progress):
+    undecodable = ""  # Tokens that were cut inside a character occur in real files.
+    for number, token, values in _entries(path, progress):
         spelling = token.removeprefix(prefix)
-        vocabulary.setdefault(term_of(spelling), {}).setdefault(spelling, vector)
+        if (term := term_of(spelling)) in wanted:
+            vocabulary.setdefault(term, {}).setdefault(spelling, _vector(path, number, values))
+        elif not undecodable and (problem := encoding_problem(token)):
+            undecodable = f". A token was skipped in line {number}: {problem}"
 
     found = [_look_up(phrase, vocabulary, language) for phrase in phrases]
     missing = [
@@ -80,10 +80,54 @@ def word_vectors(
         raise ValueError(
             f"expected a vector for every label, but {Path(path)} has none for {len(missing)} of "
             f"{len(names)}: {', '.join(missing)}; give them other words with "
-            "aliases={name: phrase}, or embed the names with a text encoder"
-            + "".join(f". A token was skipped in {problem}" for problem in undecodable)
+            "aliases={name: phrase}, or embed the names with a text encoder" + undecodable
         )
     return torch.from_numpy(np.stack([vector for vector, _ in found])).float()
+
+
+def _entries(path: str | PathLike[str], progress: bool) -> Iterator[tuple[int, str, list[bytes]]]:
+    """Each line's number, token and values. Those are its last fields: a token may hold spaces."""
+    promised = width = count = 0
+    for number, line in numbered_lines(path, progress=progress):
+        # Bytes split at ASCII space alone. Other kinds of space are tokens in real files.
+        if not (fields := line.encode(errors="surrogateescape").split()):
+            continue
+        if not width and len(fields) == 2 and all(field.isdigit() for field in fields):
+            promised, width = map(int, fields)
+            continue
+        width = width or len(list(takewhile(_is_number, fields[:0:-1])))
+        words = fields[:-width]
+        if not words or any(b"." in word and _is_number(word) for word in words[1:]):
+            problem = (
+                f"expected a token and {width or 'its'} numbers, separated by spaces, got "
+                f"{len(fields) - 1} fields after the first in {excerpt(line.strip())}; delete the "
+                "line if it is a title, write decimals with a point, or download the file again"
+            )
+            raise line_error(path, number, encoding_problem(line) or problem)
+        count += 1
+        yield number, b" ".join(words).decode(errors="surrogateescape"), fields[-width:]
+    if not width:
+        raise line_error(path, 1, "expected word vectors, got an empty file; download it again")
+    if count < promised:
+        problem = f"expected the {promised:,} vectors that the header promises, got {count:,}"
+        fix = "download the file again or, if you shortened it, delete its header line"
+        raise line_error(path, number, f"{problem}; {fix}")
+
+
+def _vector(path: str | PathLike[str], number: int, values: list[bytes]) -> list[float]:
+    largest = float(np.finfo(np.float32).max)
+    if faults := [v for v in values if not (_is_number(v) and abs(float(v)) <= largest)]:
+        problem = f"expected finite numbers, got {excerpt(faults[0].decode(errors='replace'))}"
+        raise line_error(path, number, f"{problem}; repair the line, or download the file again")
+    return list(map(float, values))
+
+
+def _is_number(text: bytes) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
 
 
 def _whole_terms(phrase: str, language: str) -> list[str]:

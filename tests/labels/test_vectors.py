@@ -110,15 +110,10 @@ def test_all_missing_words_are_listed(read):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("dog", "3 numbers, the width that line 1 sets, got 0"),
+        ("dog", "3 numbers.*got 0"),
         ("dog 0.1 0.2", "got 2"),
         ("dog 0.1  0.2", "got 2"),
         ("dog 0.1 0.2 0.3 0.4", "got 4"),
-        ("dog 1 2 3 4", "got 4"),
-        ("dog 0.1 oops 0.3", "'oops'"),
-        ("dog 0,1 0,2 0,3", "'0,1'"),
-        ("dog 0.1 nan 0.3", "'nan'"),
-        ("dog 0.1 -inf 0.3", "'-inf'"),
         ("dog 0.1 0.2 0.3 emu 0.1 0.2 0.3", "got 7"),
         ("dog 0.1 0.2 0.3emu 0.1 0.2 0.3", "got 6"),
     ],
@@ -128,7 +123,7 @@ def test_malformed_lines(read, line, message, name):
         read(["cat 1 2 3", line, "yak 1 2 3"], [name])
 
 
-@pytest.mark.parametrize("value", ["1e39", "1.2.3", "-"])
+@pytest.mark.parametrize("value", ["1e39", "1.2.3", "-", "oops", "0,1", "nan", "-inf"])
 def test_a_wanted_number_must_be_a_float32(read, value):
     with pytest.raises(ValueError, match=f"line 2: .*'{value}'"):
         read(["cat 1 2", f"dog 1 {value}"], ["dog"])
