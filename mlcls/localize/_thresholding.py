@@ -102,7 +102,8 @@ def _check(maps: Tensor, threshold: float) -> None:
 def _rows(values: np.ndarray, label: int, threshold: float) -> np.ndarray:
     """`x1, y1, x2, y2`, the peak and the label of each region, in the peaks' reading order."""
     for found in regions(values, np.array([threshold])):
-        pixels, owners = values[values > threshold], found.run_regions.repeat(found.run_lengths)
+        inside = found.numbers > 0
+        pixels, owners = found.values[inside], found.numbers[inside] - 1
         peaks = np.zeros(len(found.corners))
         np.maximum.at(peaks, owners, pixels)
         order = list(dict.fromkeys(owners[pixels == peaks[owners]].tolist()))

@@ -6,16 +6,14 @@ tensors or NumPy arrays. A soft target counts as positive from 0.5 up, and one t
 """
 
 from mlcls.metrics.accumulator import MultiLabelMetrics
-from mlcls.metrics.accuracy import top_k_accuracy
 from mlcls.metrics.bootstrap import Comparison, paired_bootstrap
-from mlcls.metrics.box_accuracy import CorLoc, MaxBoxAccV2
+from mlcls.metrics.box_accuracy import CorLoc, MaxBoxAccV2, pointing_game
 from mlcls.metrics.calibration import Calibration, calibrate
 from mlcls.metrics.cuts import predict_labels
 from mlcls.metrics.errors import Errors, worst_errors
 from mlcls.metrics.inconsistency import attention_inconsistency
 from mlcls.metrics.mask_accuracy import MaskIoU, PixelAP
-from mlcls.metrics.pointing import pointing_game
-from mlcls.metrics.ranking import average_precision, mean_average_precision, roc_auc
+from mlcls.metrics.ranking import average_precision, mean_average_precision, roc_auc, top_k_accuracy
 from mlcls.metrics.report import Report
 from mlcls.metrics.summary import multilabel_metrics
 from mlcls.metrics.thresholds import tune_thresholds

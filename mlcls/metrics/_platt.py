@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlcls.metrics._curve import Curve
+from mlcls.metrics.ranking import Curve
 
 # Where sorted scores are cut into groups: finely at both ends, where single scores matter.
 GROUP_EDGES = np.r_[0, 1 / (1 + np.exp(-np.sinh(np.linspace(-3.3, 3.3, 400)))), 1]

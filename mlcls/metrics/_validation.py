@@ -7,8 +7,7 @@ import numpy as np
 import torch
 
 from mlcls._checks import checked_class_names
-from mlcls.metrics._arrays import Array
-from mlcls.metrics.rows import NEGATIVE, POSITIVE, Block, check_any_image, to_blocks
+from mlcls.metrics.rows import NEGATIVE, POSITIVE, Array, Block, check_any_image, to_blocks
 
 MOST_NAMED = 20
 

@@ -1,7 +1,7 @@
 """Is one method's gain larger than the luck of the test images, and of training?"""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -9,14 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlcls._checks import check_choice, check_shape, check_sizes
-from mlcls.metrics._arrays import Array, to_tensor
 from mlcls.metrics._counts import Counts, masks
-from mlcls.metrics._curve import count_from
-from mlcls.metrics.rows import POSITIVE, UNKNOWN, Block, by_class, to_blocks
+from mlcls.metrics.cuts import above, per_class_thresholds
+from mlcls.metrics.ranking import count_from, top_k_hits
+from mlcls.metrics.rows import POSITIVE, UNKNOWN, Array, Block, by_class, to_blocks, to_tensor
 
 RESAMPLES_AT_ONCE = 64
 DRAWS_OF_LUCK = 50_000
 
+Metric = Literal["mAP", "mA", "OF1", "top1"]
 # From (N, R) copies of each image to the (R,) values of a metric.
 Weighted = Callable[[Tensor], np.ndarray]
 
@@ -34,7 +35,7 @@ def paired_bootstrap(
     baseline: Array | Sequence[Array],
     target: Array,
     *,
-    metric: Literal["mAP", "mA"] = "mAP",
+    metric: Metric = "mAP",
     ignore_index: int | None = None,
     from_logits: bool | None = None,
     num_resamples: int = 1000,
@@ -52,9 +53,10 @@ def paired_bootstrap(
             each training seed.
         baseline: The same for the method to beat, on the same images in the same order. The number
             of runs may differ.
-        metric: `"mAP"` in its default form, or `"mA"` at a probability of one half. For tuned
-            thresholds, pass `logits - thresholds`.
-        from_logits: For `"mA"`, as in `multilabel_metrics`.
+        target: (N, K) in [0, 1] or, for `"top1"`, (N,) class indices.
+        metric: `"mAP"` in its default form, `"top1"` for top-1 accuracy, or `"mA"` or `"OF1"` at
+            a probability of one half. For tuned thresholds, pass `logits - thresholds`.
+        from_logits: For `"mA"` and `"OF1"`, as in `multilabel_metrics`.
         num_resamples: How many test sets to draw.
         confidence: The share of the resampled differences that the interval holds.
         seed: Fixes the draws. The global random state is neither used nor changed.
@@ -67,26 +69,30 @@ def paired_bootstrap(
         >>> 0 < low < difference < high
         True
     """
-    check_choice("metric", metric, ("mAP", "mA"))
+    check_choice("metric", metric, get_args(Metric))
     check_sizes(num_resamples=num_resamples)
     if not 0 < confidence < 1:
         raise ValueError(f"expected confidence in (0, 1), such as 0.95, got {confidence}")
     target = to_tensor("target", target)
-    check_shape("target", target, "N", "K", hint="pass the targets last, and once for all runs")
+    shape = ("N",) if metric == "top1" else ("N", "K")
+    hint = 'pass the targets last, and once for all runs; metric="top1" takes class indices'
+    check_shape("target", target, *shape, hint=hint)
 
     def weighted(run: Tensor) -> Weighted:
+        if metric == "top1":
+            return _weighted_mean(top_k_hits(run, target, 1, ignore_index))
         blocks = to_blocks(run, target, ignore_index, from_logits=metric == "mAP" or from_logits)
         if not any((block.labels == POSITIVE).any() for block in blocks):
             raise ValueError(f"expected at least one positive target for {metric}, got none")
         if metric == "mAP":
             return _weighted_map(blocks)
-        return _weighted_ma(blocks, 0.5 if from_logits is False else 0)
+        return _weighted_counts(blocks, metric, from_logits)
 
     ours, theirs = _runs("scores", scores, target), _runs("baseline", baseline, target)
     runs, generator = [weighted(run) for run in ours + theirs], np.random.default_rng(seed)
     lots = _resample(len(target), num_resamples, generator)
     values = np.concatenate([[run(copies) for run in runs] for copies in lots], axis=1)
-    # A resample without any positive has no mAP, and is left out.
+    # A resample without any positive has no mAP, and one of ignored images no accuracy.
     sides = np.split(values[:, ~np.isnan(values[0])], [len(ours)])
     differences = sides[0].mean(0) - sides[1].mean(0)
     resampled = differences[1:]
@@ -103,7 +109,8 @@ def _runs(name: str, scores: Array | Sequence[Array], target: Tensor) -> list[Te
     if not runs:
         raise ValueError(f"expected {name} of at least one run, got none")
     for run in runs:
-        check_shape(name, run, *target.shape, hint="score the same images in every run")
+        shape = (*target.shape, "K")[:2]
+        check_shape(name, run, *shape, hint="score the same images in every run")
     return runs
 
 
@@ -132,15 +139,26 @@ def _resample(size: int, num_resamples: int, generator: np.random.Generator) -> 
         yield torch.from_numpy(copies)
 
 
-def _weighted_ma(blocks: Sequence[Block], threshold: float) -> Weighted:
-    scores, labels = map(np.concatenate, zip(*blocks, strict=True))
-    kinds = masks(scores > threshold, labels)
+def _weighted_mean(values: np.ndarray) -> Weighted:
+    known = torch.from_numpy(~np.isnan(values)).double()
+    earned = torch.from_numpy(np.nan_to_num(values))
+    return lambda copies: (earned @ copies.double() / (known @ copies.double())).numpy()
 
-    def mean_accuracy(copies: Tensor) -> np.ndarray:
+
+def _weighted_counts(blocks: Sequence[Block], metric: Metric, from_logits: bool | None) -> Weighted:
+    scores, labels = map(np.concatenate, zip(*blocks, strict=True))
+    thresholds = per_class_thresholds(None, scores.shape[1], from_logits)
+    kinds = masks(above(*map(torch.from_numpy, (scores, thresholds))).numpy(), labels)
+    if metric == "OF1":
+        kinds = tuple(kind.sum(1, keepdims=True) for kind in kinds)
+
+    def value(copies: Tensor) -> np.ndarray:
         counts = Counts(*((copies.numpy().T @ kind).astype(float) for kind in kinds))
+        if metric == "OF1":
+            return counts.f1[:, 0]
         return counts.balanced_accuracy.sum(1) / (counts.known > 0).sum(1).clip(min=1)
 
-    return mean_accuracy
+    return value
 
 
 class _Steps(NamedTuple):

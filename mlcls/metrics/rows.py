@@ -4,7 +4,7 @@ Working block by block, and a few classes at a time, keeps every temporary array
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,33 @@ from torch import Tensor
 from mlcls._checks import check_shape
 from mlcls._precision import at_least_float32, to_device
 from mlcls._targets import NAN_RULE, TARGET_RULE, check_ignore_index
-from mlcls.metrics._arrays import Array, to_host, to_tensor
+
+Array = Tensor | np.ndarray
+
+
+def to_tensor(name: str, values: object) -> Tensor:
+    """An array as a tensor. Anything else passes as it is, for `check_shape` to judge."""
+    if isinstance(values, Tensor) or not hasattr(values, "__array__"):
+        return cast(Tensor, values)
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise ValueError(
+            f"expected {name} without masked values, got some; mark unknown labels with "
+            "target.astype(float).filled(-1) and pass ignore_index=-1"
+        )
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(
+            f"expected {name} to hold numbers, got an array of dtype {array.dtype}; leave out any "
+            "column of text, and convert with .astype(float)"
+        )
+    # A copy, since torch cannot share an array that is reversed, read-only or big-endian.
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+
+
+def to_host(tensor: Tensor) -> np.ndarray:
+    """The values of any tensor in float32 or float64, for reading only."""
+    return at_least_float32(tensor.detach().cpu()).numpy()
+
 
 NEGATIVE, POSITIVE, UNKNOWN, INVALID, NAN, SWAPPED = range(6)
 SCORES_PER_BLOCK = 2**18

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from mlcls._checks import check_shape
-from mlcls.plot._canvas import PLAIN_TEXT, names_or_numbers, new_figure, shortened
+from mlcls.plot._panels import PLAIN_TEXT, names_or_numbers, new_figure, shortened
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

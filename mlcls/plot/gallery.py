@@ -14,11 +14,11 @@ from torch.utils.data import Dataset
 from mlcls._checks import check_shape
 from mlcls.metrics import Errors
 from mlcls.photos import Photo
-from mlcls.plot._canvas import names_of
 from mlcls.plot._panels import (
     Statistic,
     caption,
     check_images,
+    names_of,
     panel_grid,
     read_photo,
     show_photo,

@@ -12,12 +12,13 @@ from torch import Tensor
 from mlcls._checks import check_shape
 from mlcls.metrics.boxes import checked_corners
 from mlcls.photos import Photo
-from mlcls.plot._canvas import PLAIN_TEXT, names_of
 from mlcls.plot._panels import (
     MAX_PANELS,
+    PLAIN_TEXT,
     Statistic,
     caption,
     check_images,
+    names_of,
     panel_grid,
     read_photo,
     show_heat,

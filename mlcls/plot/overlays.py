@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from mlcls._checks import check_shape, check_sizes
-from mlcls.plot._canvas import names_or_numbers
 from mlcls.plot._panels import (
     Statistic,
     caption,
     check_batch,
     hide_cells,
+    names_or_numbers,
     panel_grid,
     show_heat,
     show_photo,

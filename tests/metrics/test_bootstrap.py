@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import ttest_ind
+from sklearn.metrics import accuracy_score, f1_score
 
 from mlcls.metrics import bootstrap, mean_average_precision, multilabel_metrics, paired_bootstrap
 from tests.metrics.oracles import sklearn_ap
@@ -29,6 +30,29 @@ def test_equals_resampling_the_rows_for_scikit_learn(case, monkeypatch):
     gains = [gain(random.integers(30, size=30)) for _ in range(40)]
     result = paired_bootstrap(*case, ignore_index=-1, num_resamples=40, confidence=0.8, seed=7)
     assert result == pytest.approx((gain(slice(None)), *np.quantile(gains, [0.1, 0.9])), abs=1e-14)
+
+
+@pytest.mark.parametrize("metric", ["OF1", "top1"])
+def test_other_metrics_equal_resampling_the_rows_for_scikit_learn(metric):
+    scores, baseline = torch.randn(2, 30, 4)
+    target = torch.randint(-1, 2, (30, 4)) if metric == "OF1" else torch.randint(-1, 4, (30,))
+
+    def value(logits, truth):
+        known = truth != -1
+        if metric == "OF1":
+            return f1_score(truth[known], logits[known] > 0)
+        return accuracy_score(truth[known], logits[known].argmax(1))
+
+    def gain(rows):
+        return value(scores[rows], target[rows]) - value(baseline[rows], target[rows])
+
+    random = np.random.default_rng(7)
+    gains = [gain(random.integers(30, size=30)) for _ in range(20)]
+    options = {"ignore_index": -1, "num_resamples": 20, "confidence": 0.8, "seed": 7}
+    result = paired_bootstrap(scores, baseline, target, metric=metric, **options)
+    assert result == pytest.approx((gain(slice(None)), *np.quantile(gains, [0.1, 0.9])))
+    several = paired_bootstrap([scores, scores], baseline, target, metric=metric, **options)
+    assert several.difference == pytest.approx(result.difference)
 
 
 def test_the_same_ranking_differs_by_exactly_nothing(case):

@@ -63,14 +63,14 @@ def results(measures, **options):
     return [repr(measure.compute(**options)) for measure in measures]
 
 
-@pytest.mark.parametrize("runs_at_once", [2**20, 5])
 @given(values=small_maps)
-def test_regions_at_all_thresholds_are_those_of_a_flood_fill(runs_at_once, values):
+def test_regions_at_all_thresholds_are_those_of_a_flood_fill(values):
     thresholds = np.array([0, 0.2, 0.25, 0.6, 0.9])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(regions, "RUNS_AT_ONCE", runs_at_once)
-        lots = list(regions.regions(values, thresholds))
-    assert sorted(row for lot in lots for row in np.column_stack(lot[:3]).tolist()) == sorted(
+    assert sorted(
+        [level, *corners, number == found.numbers.flat[found.values.argmax()]]
+        for level, found in enumerate(regions.regions(values, thresholds))
+        for number, corners in enumerate(found.corners.tolist(), 1)
+    ) == sorted(
         [level, *region[:4], rank == 0]
         for level, threshold in enumerate(thresholds)
         for rank, region in enumerate(flood_fill(values, threshold))
