@@ -1,13 +1,11 @@
-"""Thresholds, calibration and wrong labels: `python -m benchmarks.judging --data DIR`.
+"""Thresholds and calibration: `python -m benchmarks.judging --data DIR`.
 
-DIR holds photos/ and tags.csv, like the coco4k that `benchmarks.subsets` builds. The table of
-wrong labels needs cleanlab.
+DIR holds photos/ and tags.csv, like the coco4k that `benchmarks.subsets` builds.
 """
 
 import argparse
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -29,11 +27,10 @@ from mlcls.metrics import (
     mean_average_precision,
     multilabel_metrics,
     tune_thresholds,
-    worst_errors,
 )
 
 LEARNING_RATES = [3e-4, 1e-3, 3e-3, 1e-2, 3e-2]
-BINS, FOLDS, FLIPPED_SHARE = 15, 5, 0.05
+BINS = 15
 
 
 def trained(data: EncodedSplit, criterion: nn.Module, lr: float, seed: int) -> nn.Module:
@@ -123,48 +120,6 @@ def print_decisions(logits: Tensor, target: Tensor, draws: int) -> None:
         print_means(runs, 1, str(size))
 
 
-def out_of_fold_logits(data: EncodedSplit, lr: float, seed: int) -> Tensor:
-    fold = torch.randperm(len(data)) % FOLDS
-    logits = torch.empty_like(data.targets)
-    for held_out in (fold == number for number in range(FOLDS)):
-        head = trained(data.select(~held_out), mlcls.losses.BCELoss(), lr, seed)
-        logits[held_out] = predict(head, data.select(held_out))
-    return logits
-
-
-def flip_rows(data: EncodedSplit, lr: float, seed: int) -> Iterator[tuple[str, list[float]]]:
-    """For each way of choosing suspects, their number, and the flips that each tool finds."""
-    from cleanlab.multilabel_classification.filter import find_multilabel_issues_per_class
-    from cleanlab.multilabel_classification.rank import get_label_quality_scores_per_class
-
-    torch.manual_seed(seed)
-    positives = data.targets.nonzero()
-    count = round(FLIPPED_SHARE * len(positives))
-    flipped = torch.zeros_like(data.targets, dtype=torch.bool)
-    flipped[positives[torch.randperm(len(positives))[:count]].unbind(1)] = True
-    noisy = data.targets.masked_fill(flipped, 0)
-    logits = out_of_fold_logits(replace(data, targets=noisy), lr, seed)
-
-    def found(top_k: int, among: str | None = None) -> int:
-        errors = worst_errors(logits, noisy, top_k=top_k, among=among)
-        return flipped[errors.images, errors.classes].sum().item()
-
-    labels = [row.nonzero()[:, 0].tolist() for row in noisy]
-    probabilities = logits.double().sigmoid().numpy()
-    quality = torch.from_numpy(get_label_quality_scores_per_class(labels, probabilities))
-    flagged = torch.from_numpy(find_multilabel_issues_per_class(labels, probabilities, n_jobs=1))
-    for among, allowed in (None, noisy >= 0), ("negatives", noisy == 0):
-        where, issues = among or "all labels", flagged & allowed
-        lowest = quality.masked_fill(~allowed, torch.inf).flatten().argsort()[:count]
-        theirs = flipped.flatten()[lowest].sum().item()
-        yield f"{where} | lowest quality scores", [count, theirs, found(count, among)]
-        size, theirs = issues.sum().item(), flipped[issues].sum().item()
-        yield f"{where} | flagged issues", [size, theirs, found(size, among)]
-        if among is None:
-            ours = found(size // 2, "negatives") + found(size - size // 2, "positives")
-            yield "all labels; ours take half from each side | flagged issues", [size, theirs, ours]
-
-
 def print_means(runs: list[dict[str, list[float]]], digits: int, *first: str) -> None:
     for name in runs[0]:
         means = torch.tensor([run[name] for run in runs], dtype=torch.float64).mean(0)
@@ -185,18 +140,6 @@ def print_calibration(
         print_means(runs, 2, f"`{type(criterion).__name__}` at {lr}")
 
 
-def print_wrong_labels(
-    train: EncodedSplit, val: EncodedSplit, test: EncodedSplit, seeds: int
-) -> None:
-    lr, parts = best_learning_rate(train, val, mlcls.losses.BCELoss()), (train, val, test)
-    data = EncodedSplit(
-        [torch.cat([p.stages[0] for p in parts])], torch.cat([p.targets for p in parts])
-    )
-    print(f"{FLIPPED_SHARE:.0%} of {data.targets.sum():,.0f} positives are flipped.\n")
-    print(table_head("Among", "cleanlab's suspects", "Pairs", "By cleanlab", "By `worst_errors`"))
-    print_means([dict(flip_rows(data, lr, seed)) for seed in range(seeds)], 0)
-
-
 def pooled(data: EncodedSplit) -> EncodedSplit:
     """`avg_pool` starts with this mean, so taking it once changes nothing but the time."""
     means = [chunk.float().mean((2, 3), keepdim=True) for chunk in data.stages[-1].split(64)]
@@ -204,7 +147,7 @@ def pooled(data: EncodedSplit) -> EncodedSplit:
 
 
 def main() -> None:
-    tables = ["decisions", "calibration", "labels"]
+    tables = ["decisions", "calibration"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--backbone", default="transformers:facebook/dinov2-small")
@@ -229,8 +172,6 @@ def main() -> None:
         print_decisions(logits, torch.cat([part.targets for part in unseen]).float(), args.draws)
     if "calibration" in args.only:
         print_calibration(*map(pooled, parts), args.seeds)
-    if "labels" in args.only:
-        print_wrong_labels(*map(pooled, parts), args.seeds)
 
 
 if __name__ == "__main__":
