@@ -11,14 +11,12 @@ from unicodedata import normalize
 import numpy as np
 from torch import Tensor
 
+from mlcls._checks import nfc
 from mlcls.labels._lines import excerpt
 
-# What a spreadsheet shows for a formula that failed, such as #N/A or #REF!.
-FAILED = re.compile(r"#N/\w|#NV|#[^\sa-z]+[!?]|Err:\d+")
-# That, a total, a comment, or a long number that a spreadsheet rounded.
-_TOTAL = r"(?i:(?:\S+ )?(?:sub)?totals?(?:[: ][^.]*)?|sum:?)"
-NO_ID = re.compile(rf"{FAILED.pattern}|{_TOTAL}|#+ .*|\d[.,]\d+[eE]\+\d+")
-_NEEDS_APOSTROPHE = re.compile(rf"'*([-=+@\s]|({NO_ID.pattern})$)")
+# A formula that failed, such as #N/A or #REF!, or a long number that a spreadsheet rounded.
+DAMAGED = re.compile(r"#N/\w|#NV|#[^\sa-z]+[!?]|Err:\d+|\d[.,]\d+[eE]\+\d+")
+_NEEDS_APOSTROPHE = re.compile(rf"'*([-=+@\s]|({DAMAGED.pattern})$)")
 
 # Not every bracket opens a list: '(other)' and '[old] cat' are tags.
 _LIST_START = re.compile(
@@ -68,10 +66,17 @@ def text_of(cell: object) -> str:
     return (cell.decode() if isinstance(cell, bytes) else str(cell)).strip()
 
 
+def is_text(cell: object) -> bool:
+    """Whether a cell could be an id or a name. A list cannot, nor can the bytes of an image."""
+    if isinstance(cell, bytes):
+        return b"\0" not in cell and cell.decode(errors="ignore").encode() == cell
+    return isinstance(cell, str) or not isinstance(cell, Iterable)
+
+
 def name_of(cell: object) -> str:
     """The one spelling of a tag or a column's name, among those that look the same."""
     visible = text_of(cell).replace("\ufeff", "").replace("\u200b", "")
-    return " ".join(normalize("NFC", visible).split())
+    return " ".join(nfc(visible).split())
 
 
 def key_of(cell: object) -> str:

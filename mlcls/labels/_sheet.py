@@ -1,23 +1,34 @@
 """The cells of a table under their header, from a file or a DataFrame. Pandas does the parsing."""
 
 import csv
+import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import islice, product
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+from xml.etree.ElementTree import iterparse
+from zipfile import ZipFile
 
 import numpy as np
 
-from mlcls.labels._cells import name_of, text_of, unescaped
+from mlcls.labels._cells import is_missing, is_text, name_of, text_of, unescaped
 from mlcls.labels._lines import encoding_problem, excerpt, line_error, numbered_lines, open_text
 from mlcls.labels._names import nearest_name
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
+    from pandas import DataFrame, ExcelFile
 
 MAX_HEADER_ROW = 50
 _ENCODINGS = "pass encoding=, such as 'cp1252' for Excel's CSV or 'utf-16' for its Unicode text"
+# Where a workbook has no value though it shows one, these stand in, and read as damage.
+_NO_RESULT, _MERGED = "#UNCALCULATED!", "#MERGED!"
+_GAPS = {
+    _NO_RESULT: "expected a value, got a formula with no stored result; open the file in a "
+    "spreadsheet, and save it",
+    _MERGED: "expected a value, got a cell that is merged with the one to its left; unmerge them",
+}
 
 
 class Sheet(NamedTuple):
@@ -29,15 +40,12 @@ class Sheet(NamedTuple):
     id_column: int | None = None
 
     def position(self, column: str) -> int:
-        """Where a column is. Its case matters only if that tells two columns apart."""
-        _require(self.name, self.header, [column])
-        alike = [i for i, name in enumerate(self.header) if _folded(name) == _folded(column)]
-        found = [i for i in alike if self.header[i] == column] or alike
-        if len(found) > 1:
-            raise ValueError(
-                f"{self.name}: expected one column {column!r}, got {len(found)}; rename the others"
-            )
-        return found[0]
+        return position_in(self.name, self.header, column)
+
+    def first_column(self) -> int:
+        """The first that is not empty."""
+        columns = enumerate(self.header)
+        return next(i for i, name in columns if name or any(map(text_of, self.cells[i])))
 
     def distinct(self, column: int) -> tuple[np.ndarray, list]:
         """Which of a column's distinct cells each row has, and those, so as to judge each once."""
@@ -51,26 +59,41 @@ class Sheet(NamedTuple):
         place = f"row {self.cells.index[row]}"
         if self.id_column not in (None, column):
             place += f" (id {excerpt(text_of(self.cells[self.id_column].iloc[row]))})"
+        problem = _GAPS.get(text_of(self.cells[column].iloc[row]), problem)
         return ValueError(f"{self.name}, {place}, column {self.header[column]!r}: {problem}")
 
 
-def read_sheet(source: object, named: list[str], coded: list[str], encoding: str) -> Sheet:
-    """Read a table that has the `named` columns, of which the `coded` hold 0, 1 and the like."""
+def position_in(source: str, header: list[str], column: str) -> int:
+    """Where a column is. Its case matters only if that tells two columns apart."""
+    _require(source, header, [column])
+    alike = [i for i, name in enumerate(header) if _folded(name) == _folded(column)]
+    found = [i for i in alike if header[i] == column] or alike
+    if len(found) > 1:
+        raise ValueError(
+            f"{source}: expected one column {column!r}, got {len(found)}; rename the others"
+        )
+    return found[0]
+
+
+def read_sheet(
+    source: object, labelled: list[str], id: str | None, coded: list[str], encoding: str
+) -> Sheet:
+    """Read a table that has the `labelled` columns, of which the `coded` hold 0, 1 and the like."""
     try:
         import pandas
     except ImportError as error:
         raise ImportError("reading a table needs pandas: pip install 'mlcls[tables]'") from error
 
+    named = labelled if id is None else [*labelled, id]
     if isinstance(source, pandas.DataFrame):
-        return _from_frame("the DataFrame", source)
+        return _from_frame("the DataFrame", source, named)
     if not isinstance(source, str | PathLike):
         raise TypeError(f"expected a path or a pandas DataFrame, got {type(source).__name__}")
     path = Path(source).expanduser()
     if path.suffix.lower() == ".parquet":
-        return _from_frame(str(path), pandas.read_parquet(path))
-    if path.suffix.lower() == ".xlsx":
-        pages = pandas.read_excel(path, None, header=None, dtype=object, na_filter=False)
-        return _from_workbook(path, pages, named)
+        return _from_frame(str(path), _read_parquet(path, named), named)
+    if path.suffix.lower() in (".xlsx", ".xlsm"):
+        return _from_workbook(path, named, labelled)
     limit = csv.field_size_limit(1 << 20)
     try:
         return _from_text(path, named, coded, encoding)
@@ -80,7 +103,42 @@ def read_sheet(source: object, named: list[str], coded: list[str], encoding: str
         csv.field_size_limit(limit)
 
 
-def _from_frame(name: str, frame: "DataFrame") -> Sheet:
+@contextmanager
+def _intact(path: Path, kind: str) -> Iterator[None]:
+    """The parsers raise a dozen types for a damaged file, and few of them name it."""
+    path.stat()
+    try:
+        yield
+    except (ImportError, MemoryError, PermissionError):
+        raise
+    except Exception as error:
+        problem = f"expected an intact {kind} ({error})"
+        raise ValueError(f"{path}: {problem}; save it again, or correct its suffix") from error
+
+
+def _read_parquet(path: Path, named: list[str]) -> "DataFrame":
+    import pandas
+    from pyarrow.dataset import dataset
+
+    with _intact(path, "Parquet file"):
+        # A column of images may be larger than the memory, so a few rows tell which to read.
+        start = dataset(path, partitioning="hive").head(16, batch_size=16, batch_readahead=0)
+        columns = _without_data(start.to_pandas(ignore_metadata=True), named).columns
+        return pandas.read_parquet(path, columns=list(columns))
+
+
+def _without_data(frame: "DataFrame", named: list[str]) -> "DataFrame":
+    """Leave out the columns of images, lists and the like, unless they are named."""
+    wanted = set(map(_folded, named))
+    is_kept = [
+        _folded(name) in wanted or cells.dtype.kind not in "OS" or all(map(is_text, cells.tolist()))
+        for name, (_, cells) in zip(_names(frame.columns), frame.items(), strict=True)
+    ]
+    return frame.iloc[:, np.flatnonzero(is_kept)]
+
+
+def _from_frame(name: str, frame: "DataFrame", named: list[str]) -> Sheet:
+    frame = _without_data(frame, named)
     # An index that holds more than row numbers comes first, as it does in a saved file.
     levels = [frame.index.get_level_values(level) for level in range(frame.index.nlevels)]
     levels = [x for x in levels if (x.name or x.dtype.kind not in "iu") and x.name not in frame]
@@ -91,25 +149,87 @@ def _from_frame(name: str, frame: "DataFrame") -> Sheet:
     return Sheet(name, header, cells)
 
 
-def _from_workbook(path: Path, pages: dict[str, "DataFrame"], named: list[str]) -> Sheet:
-    sheets = []
-    for title, cells in pages.items():
-        # An empty cell is "" here, so only a failed formula is missing.
-        cells = cells.mask(cells.isna(), "#N/A").set_axis(cells.index + 1)
-        top = [_names(row) for row in cells.head(MAX_HEADER_ROW).to_numpy()] or [[]]
-        header = max(top, key=lambda names: _fit(names, named))
-        sheets.append(Sheet(f"{path}, sheet {title!r}", header, cells[top.index(header) + 1 :]))
-    best, *others = sorted(sheets, key=lambda sheet: _fit(sheet.header, named), reverse=True)
-    _require(best.name, best.header, named)
-    if others and _fit(others[0].header, named)[0] == len(named):
+def _from_workbook(path: Path, named: list[str], labelled: list[str]) -> Sheet:
+    import pandas
+
+    # openpyxl warns of what it could not write back, such as a drop-down list.
+    with warnings.catch_warnings(), ExitStack() as stack:
+        warnings.filterwarnings("ignore", module="openpyxl")
+        with _intact(path, "workbook"):
+            book = stack.enter_context(pandas.ExcelFile(path, "openpyxl"))
+            tops = {title: _cells_of(book, title, MAX_HEADER_ROW) for title in book.sheet_names}
+        title, header, above = _sheet_with_ids(path, tops, named, labelled)
+        with _intact(path, "workbook"):
+            cells = _cells_of(book, title)
+            cells = _with_gaps_marked(path, book.book[title], cells, above).iloc[above:]
+    header += [""] * (cells.shape[1] - len(header))
+    sheet, width = Sheet(f"{path}, sheet {title!r}", header, cells), len(_trimmed(header))
+    for row in np.flatnonzero((cells.iloc[:, width:] != "").any(axis=1)):
+        raise sheet.error(row, width, "expected no cell under no name; give each column a name")
+    return sheet
+
+
+def _cells_of(book: "ExcelFile", title: str, rows: int | None = None) -> "DataFrame":
+    """A sheet's cells by the numbers of their rows, as a CSV file would hold them."""
+    from pandas import read_excel
+
+    def as_shown(cell: object) -> object:
+        if isinstance(cell, str):
+            return cell.replace("_x000D_", "\r")
+        if isinstance(cell, int) and abs(cell) >= 1e15:  # A spreadsheet keeps 15 digits.
+            return f"{cell:E}"
+        return "#N/A" if is_missing(cell) else cell  # An empty cell is "", so this is an error.
+
+    cells = read_excel(book, title, header=None, nrows=rows, dtype=object, na_filter=False)
+    return cells.map(as_shown).astype(object).set_axis(cells.index + 1)
+
+
+def _sheet_with_ids(
+    path: Path, tops: dict[str, "DataFrame"], named: list[str], labelled: list[str]
+) -> tuple[str, list[str], int]:
+    """The title, the header and the header's row of the one sheet that holds the table."""
+    ranks, found = {}, {}
+    for title, cells in tops.items():
+        rows = [_names(row) for row in cells.to_numpy()] or [[]]
+        header = max(rows, key=lambda names: _fit(names, named))
+        # A sheet that only lists the tags, as for a drop-down list, has no ids before them.
+        first = _folded(next(filter(None, header), ""))
+        has_ids = named != labelled or first not in map(_folded, labelled)
+        ranks[title] = _fit(header, named)[0], has_ids
+        found[title] = title, header, rows.index(header) + 1
+    best = [title for title, rank in ranks.items() if rank == max(ranks.values())]
+    _require(f"{path}, sheet {best[0]!r}", found[best[0]][1], named)
+    if len(best) > 1:
         raise ValueError(
-            f"{best.name}: expected one sheet with these columns, got several; choose one with "
-            "pandas.read_excel(path, sheet_name, dtype=str, keep_default_na=False)"
+            f"{path}: expected one sheet with these columns, got several, {best}; pass id=, or "
+            "choose one with pandas.read_excel(path, sheet_name, dtype=str, keep_default_na=False)"
         )
-    width = len(_trimmed(best.header))
-    for row in np.flatnonzero((best.cells.iloc[:, width:] != "").any(axis=1)):
-        raise best.error(row, width, "expected no cell under no name; give each column a name")
-    return best
+    return found[best[0]]
+
+
+def _with_gaps_marked(path: Path, page: Any, cells: "DataFrame", above: int) -> "DataFrame":
+    """Fill in merged cells, and mark formulas without a result. openpyxl streams both as empty."""
+    from openpyxl.utils import coordinate_to_tuple, range_boundaries
+
+    with ZipFile(path) as archive:  # XlsxWriter stores 0 for each result, and declares this.
+        is_stale = b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
+    values = cells.to_numpy(copy=True)
+    with page._get_source() as xml:
+        for _, element in iterparse(xml):
+            kind = element.tag.rpartition("}")[2]
+            if kind == "c" and len(element) and element[0].tag.endswith("}f"):
+                result = element.findtext("{*}v")
+                if (result == "0" and is_stale) or not (result or element.get("t") == "str"):
+                    row, column = coordinate_to_tuple(element.attrib["r"])
+                    values[row - 1 : row, column - 1 : column] = _NO_RESULT
+            elif kind == "mergeCell":
+                left, top, right, bottom = range_boundaries(element.attrib["ref"])
+                if top > above and (merged := values[top - 1 : bottom, left - 1 : right]).size:
+                    merged[:, 0] = merged[0, 0]
+                    merged[:, 1:] = "" if merged[0, 0] == "" else _MERGED
+            elif kind == "row":
+                element.clear()
+    return type(cells)(values, cells.index, dtype=object)
 
 
 def _from_text(path: Path, named: list[str], coded: list[str], encoding: str) -> Sheet:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlcls.labels._slices import checked_targets, slices
+from mlcls.labels.encoding import checked_targets, slices
 
 # With a larger share of positives, a dense product is faster than a sparse one.
 _SPARSE_BELOW = 1 / 16

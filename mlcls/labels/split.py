@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mlcls.labels._cells import is_missing
-from mlcls.labels._slices import checked_targets, slices
+from mlcls.labels.encoding import checked_targets, slices
 
 # What a wrong size and an absent class cost, where the χ² of the classes' counts costs 1.
 _MISFIT, _ABSENT = 1e10, 1e5

@@ -9,18 +9,15 @@ import torch
 
 from mlcls._checks import checked_class_names
 from mlcls._targets import check_ignore_index
-from mlcls.labels._cells import key_of, name_of, text_of
-from mlcls.labels._ids import with_ids
+from mlcls.labels._cells import key_of, name_of
+from mlcls.labels._columns import ABSENT, OTHER, PRESENT, UNKNOWN, read_ids, read_tags, read_values
 from mlcls.labels._label_table import LabelTable
-from mlcls.labels._lines import excerpt
-from mlcls.labels._sheet import Sheet, read_sheet
-from mlcls.labels._tags import read_tags
+from mlcls.labels._sheet import read_sheet
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 MAX_TARGETS = 1 << 32
-_PRESENT, _ABSENT, _UNKNOWN, _OTHER = 1, 0, -1, -2
 
 
 def read_table(
@@ -57,7 +54,8 @@ def read_table(
             comma, tab, semicolon or bar between its cells. Titles above the header are skipped.
         id: The column of ids, by default the first. Ids stay text.
         tags: The column of tags. A cell holds a tag, several, a list of them, or nothing.
-        separator: What stands between the tags of one cell, such as `"|"` or `" "`.
+        separator: What stands between the tags of one cell, such as `"|"` or `" "`. Without it
+            or `class_names`, a cell that holds a space or a separator is refused.
         columns: One column for each class, which is named after it.
         value: The column that says whether the row's tag is present (1) or absent (0).
         present: Other values that mean present, such as `["YES"]` or `["x"]`.
@@ -85,23 +83,23 @@ def read_table(
     if ignore_index is None:
         raise TypeError("expected ignore_index to be an integer, got None")
     check_ignore_index(ignore_index)
-    declared = _declared({_PRESENT: present, _ABSENT: absent, _UNKNOWN: unknown})
+    declared = _declared({PRESENT: present, ABSENT: absent, UNKNOWN: unknown})
     names = [] if class_names is None else checked_class_names(class_names, to_look_up=True)
     coded = [] if value is None else [name_of(value)]
     coded = coded if columns is None else _checked_columns(columns, names)
-    if not coded and _PRESENT in declared.values():
+    if not coded and PRESENT in declared.values():
         raise ValueError("expected present only with columns or value; a listed tag is present")
 
     labelled = coded if tags is None else [name_of(tags), *coded]
-    sheet = read_sheet(source, labelled + ([] if id is None else [name_of(id)]), coded, encoding)
+    sheet = read_sheet(source, labelled, None if id is None else name_of(id), coded, encoding)
     positions = [sheet.position(name) for name in labelled]
     if len(set(positions)) < len(positions):
         raise ValueError(f"{sheet.name}: expected different columns, got one named twice")
-    sheet, ids, images = with_ids(sheet, id, positions)
+    sheet, ids, images = read_ids(sheet, id, positions)
 
     def enter(images: np.ndarray, classes: np.ndarray, values: np.ndarray) -> None:
         """Write the known labels, and refuse two that disagree."""
-        images, classes, values = (each[values != _UNKNOWN] for each in (images, classes, values))
+        images, classes, values = (each[values != UNKNOWN] for each in (images, classes, values))
         labels[images, classes] = values
         for first in np.flatnonzero(labels[images, classes] != values):
             raise ValueError(
@@ -111,38 +109,36 @@ def read_table(
 
     if tags is None:
         names = names or coded
-        labels = np.full((len(ids), len(names)), _UNKNOWN, np.int8, order="F")
+        labels = np.full((len(ids), len(names)), UNKNOWN, np.int8, order="F")
         for k, column in enumerate(positions):
             if len(images) == len(ids):
-                labels[:, k] = _values(sheet, column, declared)
+                labels[:, k] = read_values(sheet, column, declared)
             else:
-                enter(images, np.full(len(images), k), _values(sheet, column, declared))
+                enter(images, np.full(len(images), k), read_values(sheet, column, declared))
     else:
         # A tag that is declared absent names no class, and one declared unknown marks its image.
-        special = {key: _UNKNOWN if m == _UNKNOWN else _OTHER for key, m in declared.items()}
-        special = {"": _OTHER} | ({} if coded else special)
+        special = {key: UNKNOWN if m == UNKNOWN else OTHER for key, m in declared.items()}
+        special = {"": OTHER} | ({} if coded else special)
         names, rows, classes = read_tags(sheet, positions[0], separator, names, special)
         if len(ids) * len(names) > MAX_TARGETS:
             raise ValueError(
                 f"{sheet.name}: expected at most {MAX_TARGETS:,} targets, got {len(ids):,} ids by "
                 f"{len(names):,} classes; check tags=, or read the table in parts"
             )
-        labels = np.full((len(ids), len(names)), _UNKNOWN if coded else _ABSENT, np.int8)
-        labels[images[rows[classes == _UNKNOWN]]] = _UNKNOWN
+        labels = np.full((len(ids), len(names)), UNKNOWN if coded else ABSENT, np.int8)
+        labels[images[rows[classes == UNKNOWN]]] = UNKNOWN
         rows, classes = rows[classes >= 0], classes[classes >= 0]
         if coded:
             tagged = sheet._replace(cells=sheet.cells.iloc[rows])
-            enter(images[rows], classes, _values(tagged, positions[1], declared))
+            enter(images[rows], classes, read_values(tagged, positions[1], declared))
         else:
-            labels[images[rows], classes] = _PRESENT
+            labels[images[rows], classes] = PRESENT
 
     targets = labels.astype(np.float32, order="C")
-    if ignore_index != _UNKNOWN:
-        targets[labels == _UNKNOWN] = ignore_index
+    if ignore_index != UNKNOWN:
+        targets[labels == UNKNOWN] = ignore_index
     table = LabelTable(ids, names, torch.from_numpy(targets))
-    others = {i: name for i, name in enumerate(sheet.header) if i not in positions}
-    cells = sheet.cells[list(others)].set_axis(range(len(others)), axis=1)
-    table._others, table._images = Sheet(sheet.name, [*others.values()], cells), images
+    table._keep_columns(sheet, [c for c in range(len(sheet.header)) if c not in positions], images)
     return table
 
 
@@ -155,23 +151,6 @@ def _declared(given: dict[int, Iterable[object]]) -> dict[str, int]:
             if declared.setdefault(key_of(value), meaning) != meaning:
                 raise ValueError(f"expected one meaning for {value!r}, got it in both lists")
     return declared
-
-
-def _values(sheet: Sheet, column: int, declared: dict[str, int]) -> np.ndarray:
-    """Whether each cell says present, absent or unknown."""
-    coded = sheet.cells[column].array  # A file's column comes with codes, and -1 is missing.
-    is_coded = coded.dtype == "category"
-    codes, cells = (coded.codes, [*coded.categories, ""]) if is_coded else sheet.distinct(column)
-    meanings = {"1": _PRESENT, "true": _PRESENT, "0": _ABSENT, "false": _ABSENT} | declared
-    values = np.array([meanings.get(key_of(cell), _OTHER) for cell in cells], np.int8).take(codes)
-    for row in np.flatnonzero(values == _OTHER):
-        text, fix = text_of(cells[codes[row]]), "present=[...], absent=[...] or unknown=[...]"
-        if spelled := {"": "''", "-1": "-1"}.get(key_of(text)):
-            fix = f"absent=[{spelled}] or unknown=[{spelled}]"
-        got = excerpt(text) if text else "an empty cell"
-        problem = f"expected 1, 0 or a declared value, got {got}; correct it, or declare it in"
-        raise sheet.error(row, column, f"{problem} {fix}")
-    return values
 
 
 def _check_layout(tags: object, separator: object, columns: object, value: object) -> None:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from mlcls.labels import _slices, cooccurrence_graph
+from mlcls.labels import cooccurrence_graph, encoding
 
 
 def test_rows_receive_and_an_unseen_label_has_no_edges(device):
@@ -47,7 +47,7 @@ def test_counts_stay_exact_for_narrow_types_and_under_autocast(dtype, device):
 @pytest.mark.parametrize("positives", [0, 0.01, 0.05, 0.5])
 @pytest.mark.parametrize("unknown", [0, 0.0001, 0.9])
 def test_sparse_and_dense_tables_match_the_matrix_products(positives, unknown, monkeypatch):
-    monkeypatch.setattr(_slices, "_CELLS_AT_ONCE", 6000)
+    monkeypatch.setattr(encoding, "_CELLS_AT_ONCE", 6000)
     known = (torch.rand(50, 600) >= unknown).double()
     present = torch.rand(50, 600).double() * (torch.rand(50, 600) < positives) * known
     expected = ((present.T @ present) / (known.T @ present)).nan_to_num(0).fill_diagonal_(0)
@@ -59,7 +59,7 @@ def test_sparse_and_dense_tables_match_the_matrix_products(positives, unknown, m
 
 
 def test_an_unknown_label_late_in_a_long_table(monkeypatch):
-    monkeypatch.setattr(_slices, "_CELLS_AT_ONCE", 10_000)
+    monkeypatch.setattr(encoding, "_CELLS_AT_ONCE", 10_000)
     targets = torch.ones(20_000, 2)
     targets[-1, 0] = 255
     assert cooccurrence_graph(targets, ignore_index=255).tolist() == [[0, 1], [1, 0]]

@@ -120,3 +120,7 @@ def test_from_signed_needs_a_marker_that_is_no_label():
         from_signed(torch.ones(2), ignore_index=0)
     with pytest.raises(TypeError, match="clamp"):
         from_signed(torch.ones(2), ignore_index=None)
+
+
+def test_a_decomposed_name_is_the_same_class():
+    assert multi_hot([["cafe\u0301"], ["café"]], ["tea", "cafe\u0301"]).tolist() == [[0, 1]] * 2

@@ -3,7 +3,9 @@ import gzip
 import io
 import json
 import pickle
+import re
 import sys
+import zipfile
 
 import numpy as np
 import openpyxl
@@ -20,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 TAGS = {"tags": "tags", "separator": "|"}
 COLUMNS = {"columns": ["cat", "dog"]}
-PAIRS = {"tags": "tag", "value": "seen"}
+PAIRS = {"tags": "tag", "value": "seen", "separator": "|"}
 CLEAN = (["007", "b é.jpg", "NA"], ["café", "hot dog"], [[1, 1], [0, 0], [0, 1]])
 LAYOUTS = {
     "tags": (
@@ -324,10 +326,10 @@ def test_repeated_rows_fill_in_what_is_unknown(read):
         (["cat|dog"], None, r"separator='\|'", None),
         (["cat;dog", "cat|dog"], "|", "separator=';'", ["cat;dog", "cat", "dog"]),
         (["cat,dog", "emu"], None, "separator=','", None),
-        (["cat, dog", "cat|dog"], "|", "separator=','", ["cat, dog", "cat", "dog"]),
+        (["cat，dog"], None, "separator='，'", None),
         (["cat，dog", "emu,yak"], ",", "separator='，'", ["cat，dog", "emu", "yak"]),
-        (["cat", "dog", "cat dog"], None, "separator=' '", None),
-        (["cat", "dog", "cat/dog"], "|", "separator='/'", None),
+        (["cat dog"], None, "row 2.*separator=' '.*no tag holds", None),
+        (["[cat dog]"], None, "separator=' '", ["cat dog"]),
         (["[1, 0, 1]", "[0, 0, 1]"], None, "rows of targets", ["0", "1"]),
         (["[1. 0.]", "[0. 1.]"], None, "rows of targets", ["0", "1"]),
         (["[True, False]"], None, "rows of targets", ["True", "False"]),
@@ -351,8 +353,10 @@ def test_doubtful_tags_are_refused_unless_named(read, cells, separator, message,
 @pytest.mark.parametrize(
     ("names", "separator"),
     [
-        (["dog", "hot dog", "traffic light"], None),
-        ([f"{a} of {b}" for a in ["ace", "king", "ten"] for b in ["clubs", "hearts"]], None),
+        (["dog", "hot dog", "traffic light"], "|"),
+        (["shirt", "red shirt", "blue shirt", "red", "blue"], "|"),
+        (["cat", "dog", "cat/dog", "hot_dog", "hot"], None),
+        ([f"{a} of {b}" for a in ["ace", "king", "ten"] for b in ["clubs", "hearts"]], ";"),
         (["goldfish", "tench, Tinca tinca"], "|"),
         (["#NYC", "-1", "1", "A+", "A-", "C", "C#", "C++", "N/A"], "|"),
         (["0", "1"], " "),
@@ -378,7 +382,7 @@ def test_lists_in_parquet(read):
     assert plain(read_table(frame, tags="tags")) == expected
 
 
-ODD = st.lists(st.sampled_from([*"'=+-@ \t", "1", "x", "Total", "#N/A"]), max_size=4).map("".join)
+ODD = st.lists(st.sampled_from([*"'=+-@ \t", "1", "x", "#N/A"]), max_size=4).map("".join)
 
 
 @given(ODD.filter(lambda text: text and text == text.rstrip()), st.booleans())
@@ -392,8 +396,8 @@ def test_escaped_text_comes_back_exactly(read, text, as_columns):
 
 
 def test_only_an_apostrophe_that_protects_is_taken_off(read):
-    text = "id,tags\n'=1+1,'-x|@y\n'tis,'s\n''+x,\n'Total,\n"
-    assert read(text, **TAGS)[:2] == (["=1+1", "'tis", "'+x", "Total"], ["'s", "-x", "@y"])
+    text = "id,tags\n'=1+1,'-x|@y\n'tis,'s\n''+x,\n'#N/A,\n"
+    assert read(text, **TAGS)[:2] == (["=1+1", "'tis", "'+x", "#N/A"], ["'s", "-x", "@y"])
 
 
 def test_a_first_column_that_repeats_needs_to_be_named(read):
@@ -404,7 +408,7 @@ def test_a_first_column_that_repeats_needs_to_be_named(read):
         read(text, **TAGS)
     assert len(read(text, **TAGS, id="image")[0]) == 4
     assert read(text, **TAGS, id="split")[0] == ["a", "b"]
-    assert read("image,by,tags\na,x,t\na,y,u\nb,x,t\nb,z,t\n", **TAGS)[0] == ["a", "b"]
+    assert read("image,by,tags\na,x,t\na,y,u\nb,x,t\nb,y,t\n", **TAGS)[0] == ["a", "b"]
 
 
 def test_other_columns_follow_the_ids():
@@ -413,10 +417,26 @@ def test_other_columns_follow_the_ids():
     assert table.column("patient") == ["007", "=8"]
     with pytest.raises(ValueError, match="a column 'tags'"):
         table.column("tags")
-    with pytest.raises(ValueError, match=r"row 2, column 'by': .* id 'a', got 'x' and 'z'"):
+    with pytest.raises(ValueError, match=r"column 'by': .* id 'a', got 'x' and 'z'"):
         table.column("by")
-    assert b"007" not in pickle.dumps(table)
-    assert plain(pickle.loads(pickle.dumps(table))) == plain(table)
+
+
+def test_a_pickle_is_whole():
+    table = table_with(split=["train", "train", "val", "test"] * 10, site=np.arange(40) // 4)
+    data = pickle.dumps(table)
+    assert b"pandas" not in data
+    copy = pickle.loads(data)
+    assert plain(copy) == plain(table)
+    assert copy.column("site") == [str(row // 4) for row in range(40)]
+    assert copy.split()[2].tolist() == list(range(3, 40, 4))
+    with pytest.raises(ValueError, match="call read_table again"):
+        type(table)(*table).split()  # All that a pickle of release 0.3 holds.
+
+
+def test_words_are_ids(read):
+    ids = ["Total Recall", "Total", "sum", "# 1", "1.jpg", "2.jpg", "3.jpg", "last"]
+    text = written([["id", "tags"], ["a", "film"], *([id, ""] for id in ids)])
+    assert read(text, **TAGS)[0] == ["a", *ids]
 
 
 def test_spellings_of_one_path_are_one_image(read):
@@ -446,7 +466,8 @@ def test_parts_that_are_not_stated_come_from_the_training_rows():
 @pytest.mark.parametrize(
     ("split", "groups", "message"),
     [
-        (["train", ""], None, r"got \['', 'train'\]"),
+        (["train", ""], None, "got '' for id '1'"),
+        ([0, 1], None, "got '0' for id '0'"),
         (["val", "test"], None, "to hold train"),
         (["train", "test"], np.arange(40) // 2, "got 0 in several"),
         (["train", "test"], "patient", "a column 'patient'"),
@@ -457,32 +478,125 @@ def test_a_split_that_cannot_be_kept_is_refused(split, groups, message):
         table_with(split=split * 20).split(groups=groups)
 
 
+@pytest.mark.parametrize("odd", ["", None, "trian"])
+def test_a_split_under_any_name_allows_no_other_cell(odd):
+    with pytest.raises(ValueError, match=r"column 'set' to hold train.* for id '39'"):
+        table_with(set=["train"] * 30 + ["test"] * 9 + [odd]).split()
+
+
+def test_which_column_is_the_split():
+    with pytest.raises(ValueError, match="column 'set'"):
+        table_with(set=[""] * 35 + ["test"] * 5).split()
+    with pytest.raises(ValueError, match=r"one split, got \['old', 'new'\]"):
+        table_with(old=["train", "test"] * 20, new=["test", "train"] * 20).split()
+    table = table_with(old=["train", "test"] * 20, split=["test", "train"] * 20)
+    assert table.split()[2].tolist() == list(range(0, 40, 2))
+    assert len(table_with(vehicle=["train", "bus", "car", "car"] * 10).split()[0]) == 28
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(40) // 2])
+def test_copies_of_a_file_are_in_one_part(tmp_path, groups):
+    photos = [tmp_path / f"{row}.jpg" for row in range(40)]
+    for row, photo in enumerate(photos):
+        photo.write_text(str({33: 0, 34: 1, 35: 5, 39: 2}.get(row, row)))
+    for seed in range(5):
+        parts = table_with().split([0.4, 0.3, 0.3], groups=groups, photos=photos, seed=seed)
+        contents = [{photos[row].read_text() for row in part} for part in parts]
+        assert sum(map(len, contents)) == 36
+        assert list(map(len, parts)) == [16, 12, 12]
+        assert groups is None or sum(len(set(groups[part])) for part in parts) == 20
+    with pytest.raises(ValueError, match=r"equal files.*the ids '0' and '33'"):
+        table_with(split=["train"] * 30 + ["test"] * 10).split(photos=photos)
+
+
+@pytest.mark.parametrize("wrap", [bytes, lambda data: {"bytes": data, "path": None}])
+def test_a_column_of_images_disturbs_nothing(tmp_path, wrap):
+    images = [wrap(b"\xff\xd8\xff" + bytes([row])) for row in range(4)]
+    split = [b"train", b"test", b"val", b"train"]
+    frame = pd.DataFrame({"image": images, "id": [*"abcd"], "split": split, "tags": [*"stst"]})
+    frame.to_parquet(tmp_path / "plain.parquet")
+    frame.set_index("id").to_parquet(tmp_path / "indexed.parquet")
+    frame.set_index("id").rename_axis(None).to_parquet(tmp_path / "unnamed.parquet")
+    for source in [frame, *tmp_path.iterdir()]:
+        table = read_table(source, tags="tags")
+        assert plain(table) == ([*"abcd"], ["s", "t"], [[1, 0], [0, 1]] * 2)
+        assert [part.tolist() for part in table.split()] == [[0, 3], [2], [1]]
+
+
 XLSX = {**TAGS, "name": "labels.xlsx"}
 HEADER = ["id", "tags"]
+
+
+def edited(data, old, new):
+    """A workbook with what other programs write, and openpyxl does not."""
+    result = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(data)) as source, zipfile.ZipFile(result, "w") as copy:
+        for name in source.namelist():
+            copy.writestr(name, re.sub(old, new, source.read(name)))
+    return result.getvalue()
+
+
+def merged(rows, *ranges):
+    cells = "".join(f'<mergeCell ref="{cells}"/>' for cells in ranges)
+    new = f"</sheetData><mergeCells>{cells}</mergeCells>"
+    return edited(workbook(rows), b"</sheetData>", new.encode())
+
+
+def test_a_merged_cell_holds_for_each_of_its_rows(read):
+    rows = [["Title"], HEADER, ["a", "cat"], ["b"], ["c"], ["d", "dog"], [None, "cat"], ["e"]]
+    ids, _, targets = read(merged(rows, "A1:B1", "B3:B5", "A6:A7"), **XLSX)
+    assert (ids, targets) == ([*"abcde"], [[1, 0], [1, 0], [1, 0], [1, 1], [0, 0]])
+    with pytest.raises(ValueError, match=r"row 8 .*merged with the one to its left"):
+        read(merged(rows, "A6:A7", "A8:B8"), **XLSX)
+
+
+def test_a_formula_counts_by_its_stored_result(read):
+    data = workbook([[*HEADER, "link"], ["a", "cat", "=1"], ["b", "=B2"]])
+
+    def with_result(kind, value):
+        cell = f'<c r="B3" t="{kind}"><f>B2</f><v>{value}</v></c>'
+        return edited(data, rb'<c r="B3".*?</c>', cell.encode())
+
+    assert read(with_result("str", "cat"), **XLSX)[2] == [[1], [1]]
+    assert read(with_result("str", ""), **XLSX)[2] == [[1], [0]]
+    with pytest.raises(ValueError, match="no stored result"):
+        read(with_result("n", 0), **XLSX)  # As from XlsxWriter.
+    assert read(edited(with_result("n", 0), b'fullCalcOnLoad="1"', b""), **XLSX)[1] == ["0", "cat"]
+
+
+def test_a_carriage_return_in_a_workbook_makes_no_class(read):
+    rows = [HEADER, ["tile_x0041_y1", "cat_x000D_\n"], ["b", "cat"]]
+    assert read(workbook(rows), **XLSX)[:2] == (["tile_x0041_y1", "b"], ["cat"])
+
+
+def test_the_sheet_of_a_drop_down_list_is_passed_over(read):
+    choices = [["Tags", "Meaning"], ["cat", "a pet"], ["dog", "another"]]
+    assert read(workbook(choices, [HEADER, ["a", "cat"]]), **XLSX) == (["a"], ["cat"], [[1]])
 
 
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
         (",id,tags\n0,a,cat\n", TAGS, "row numbers; pass id="),
-        ("id,tags\na,cat\nTotal,\n", TAGS, "row 3.*'Total', which reads as a total"),
-        ("id,cat,dog\na,1,0\ntrain total,1,0\nb,0,0\n", COLUMNS, "row 3.*as a total"),
-        ("id,tags\na1,cat\na2,cat\na3,\n合计,3\n", TAGS, "row 5.*as a total"),
-        ("id,tags\na,cat\nTotal (1),cat\n", TAGS, "row 3.*as a total"),
         ("id,tags\na,cat\n#N/A,cat\nb,cat\n", TAGS, "row 3.*'#N/A'"),
-        ("id,tags\n1.23457E+19,cat\n", TAGS, "row 2.*damage"),
+        ("id,tags\n1.23457E+19,cat\n", TAGS, "row 2.*rounded number"),
         ("id,tags\na,cat\n\ufeffTags, ID\nb,cat\n", TAGS, "row 3.*the header again"),
         ("id,tags\na,cat\nb\nc,dog\n", TAGS, "row 3: .*2 cells, got 1.*cut short"),
         ("id,cat,dog\na,1\n", {**COLUMNS, "absent": ""}, "row 2: .*cut short"),
         ('id,tags,note\na,cat,"5\nb,dog,\nc,emu,6"\n', TAGS, "row 2: .*takes in the next 2"),
         ('id,tags\n"a,cat\n"b,dog\n', TAGS, "row 2: .*close each quote"),
         ('id,tags\na,cat\nb,"dog\n', TAGS, "close each quote"),
-        ('id,tags\na,"cat\ndog"\n', TAGS, "row 2.*on one line"),
+        ('id,tags\na,"cat\ndog"\n', TAGS, r"row 2.*separator='\\n'"),
         ("id,cat,dog\na,YES,NO\n", COLUMNS, r"'YES'.*present=\[\.\.\.\]"),
         ("id,tags\n".encode("utf-16-le"), TAGS, "line 1: .*encoding="),
         (workbook([HEADER, ["a", "#N/A"]]), XLSX, "row 2.*'#N/A'"),
         (workbook([HEADER, ["a", "cat", "dog"]]), XLSX, "row 2.*give each column a name"),
         (workbook([HEADER, ["a", "cat"]], [HEADER, ["b", "cat"]]), XLSX, "got several"),
+        (workbook([HEADER, [1234567890123456789, "cat"]]), XLSX, "row 2.*rounded number"),
+        (workbook([HEADER, ["a", "cat"], ["b", "=B2"]]), XLSX, "row 3.*no stored result"),
+        (workbook([HEADER, ["a", "cat"]])[:-200], XLSX, "an intact workbook"),
+        ("id,tags\na,cat\n", XLSX, "an intact workbook"),
+        ("id,tags\na,cat\n", {**TAGS, "name": "labels.parquet"}, "an intact Parquet file"),
         (workbook([]), XLSX, "a column 'tags'"),
         ("T\n\nid,cat,dog\n\na,0,0\nb,1,2\n", COLUMNS, r"row 6 \(id 'b'\), column 'dog'.*got '2'"),
         ("id,cat,dog\na,-1.0,0\n", COLUMNS, r"absent=\[-1\] or unknown=\[-1\]"),
@@ -498,7 +612,7 @@ HEADER = ["id", "tags"]
         ("id,tags\n" + "a,cat\n" * 60 + "b,cat,dog,emu\n", TAGS, "row 62: .*double quotes"),
         ("id,tags\n" + "a,cat\n" * 61 + "b,cat,dog,emu\n", TAGS, "row 63: .*double quotes"),
         ('id,tags\na,cat\nb,"dog\nc,emu\n', TAGS, "row 3: .*close each quote"),
-        ('id,tags\na,"cat\nb,dog"\n', TAGS, "row 2.*on one line"),
+        ('id,tags\na,"cat\nb,dog"\n', TAGS, "row 2: .*on one line"),
         ("My title\nid;Tag\na;cat\n", TAGS, "a column 'tags', got 'id, Tag'.*nearest is 'Tag'"),
         ("\n" * 50 + "id,tags\na,cat\n", TAGS, "first 50 lines"),
         ("id,tags,tags\na,cat,dog\n", TAGS, "one column 'tags', got 2"),
@@ -516,7 +630,7 @@ HEADER = ["id", "tags"]
     ids=lambda value: str(value)[:12],
 )
 def test_errors_name_the_place_and_the_cause(read, text, options, message):
-    with pytest.raises(ValueError, match=rf"(labels\.csv|labels\.xlsx|plain\.gz).*{message}"):
+    with pytest.raises(ValueError, match=rf"(labels\.\w+|plain\.gz).*{message}"):
         read(text, **options)
 
 
