@@ -1,14 +1,15 @@
 """All that is known about the models of timm and transformers: layout, probing and freezing."""
 
-from mlcls.backbone._backbone import Backbone, inner_backbone
+from mlcls.backbone._backbone import Backbone, features_for_head, inner_backbone
 from mlcls.backbone._guards import check_adapters
 from mlcls.backbone._insertion import insert_fused_attention, inserted_attention
 from mlcls.backbone._resizing import at_size
-from mlcls.backbone._sizes import features_for_head, height_and_width
+from mlcls.backbone._sizes import SIZE_NOTE, height_and_width
 from mlcls.backbone._transformers import DOWNLOAD_OPTIONS
 
 __all__ = [
     "DOWNLOAD_OPTIONS",
+    "SIZE_NOTE",
     "Backbone",
     "at_size",
     "check_adapters",

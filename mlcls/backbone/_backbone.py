@@ -1,27 +1,20 @@
 """A model of timm or transformers as a source of NCHW feature maps."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import groupby
 from statistics import fmean
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from mlcls._checks import check_shape, check_sizes
 from mlcls.backbone import _timm, _transformers
-from mlcls.backbone._guards import (
-    check_adapters,
-    is_frozen_at_random,
-    mark_as_random,
-    trainable_adapters,
-)
+from mlcls.backbone._guards import first_weight, mark_as_random, refuse_frozen
 from mlcls.backbone._library import Library, refuse_options
-from mlcls.backbone._sizes import Size, SizesSeen, height_and_width
+from mlcls.backbone._sizes import SIZE_NOTE, height_and_width, is_traced, new_note, write_note
 from mlcls.backbone._text import in_text_space
-from mlcls.backbone._views import VIEWS, view
 from mlcls.backbone.depth import depths, hold_frozen
 from mlcls.backbone.mending import deterministic_resampling
 from mlcls.backbone.probing import (
@@ -29,8 +22,6 @@ from mlcls.backbone.probing import (
     Removed,
     drop_unused,
     empty_caches,
-    evaluating,
-    in_trial,
     probing,
     sample_image,
     tracing,
@@ -40,6 +31,41 @@ from mlcls.photos import Preprocessing
 # Past this, a model that takes any size is tried on a small image, which tells as much.
 _LARGEST_TRIAL_SIDE = 1024
 _SMALL_TRIAL_SIDE = 448  # a multiple of the usual strides, patches and windows
+
+Value = TypeVar("Value")
+
+
+class _Field(Generic[Value]):
+    """An attribute of a backbone that is a field of its `preprocessing`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, backbone: "Backbone | None", owner: type) -> Value:
+        return getattr(backbone.preprocessing, self.name) if backbone is not None else self  # type: ignore[return-value]
+
+    def __set__(self, backbone: "Backbone", value: Value) -> None:
+        change: dict[str, Any] = {self.name: value}
+        backbone.preprocessing = replace(backbone.preprocessing, **change)
+        backbone._size_is_stated |= self.name == "input_size"
+
+
+class _Resizing(dict):
+    """A dict whose changes reach the backbone. Its copies and pickles are plain."""
+
+    def __init__(self, backbone: "Backbone") -> None:
+        super().__init__(backbone.preprocessing.resizing)
+        self.backbone = backbone
+
+    def __setitem__(self, key: str, value: object) -> None:
+        self.update({key: value})
+
+    def update(self, *changes: Mapping, **more: object) -> None:  # type: ignore[override]
+        self.backbone.resizing = dict(*changes, **more)
+        super().update(*changes, **more)
+
+    def __reduce__(self) -> tuple:
+        return dict, (dict(self),)
 
 
 class Backbone(nn.Module):
@@ -69,9 +95,9 @@ class Backbone(nn.Module):
     Attributes:
         model: The model, without its classifier.
         channels: The width of the output, or a list of widths if `num_stages` is above one.
-        preprocessing: How a photo becomes its input. The next four are views of this.
-        input_size: The `(C, H, W)` of its photos: the size that you stated, or else the one at
-            which it was trained, or else the model's own.
+        preprocessing: How an image becomes its input. The next four read and change this value.
+        input_size: The `(C, H, W)` of its images: the size that you stated, or else the
+            checkpoint's. No forward pass changes it.
         mean: The mean to subtract from each channel of images in [0, 1].
         std: The deviation to divide each channel by.
         resizing: How photos are brought to `input_size`, as arguments of timm's
@@ -91,12 +117,15 @@ class Backbone(nn.Module):
         [128, 256, 512]
     """
 
-    input_size: tuple[int, int, int]
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    resizing: Mapping[str, Any]
-    _left_random = False  # by an omitted `pretrained`
-    _adapters_checked: Sequence[str] = ()
+    model: nn.Module
+    training_size: Tensor
+    input_size = _Field[tuple[int, int, int]]()
+    mean = _Field[tuple[float, ...]]()
+    std = _Field[tuple[float, ...]]()
+    value_range = _Field[tuple[float, float] | None]()
+    tiles = _Field[int]()
+    # Each rank keeps its own note, so a model without other buffers needs no broadcast.
+    _ddp_params_and_buffers_to_ignore = (SIZE_NOTE,)
 
     @torch.inference_mode(False)  # the trial run needs autograd
     def __init__(
@@ -117,15 +146,15 @@ class Backbone(nn.Module):
         size = None if img_size is None else height_and_width(img_size)
         if size is not None:
             Preprocessing((1, *size), (0,), (1,))  # refuses a size past the limit before any work
-        self.model: Any
         if isinstance(model_or_name, str):
             self._is_timm = not model_or_name.startswith(_transformers.PREFIX)
             self.model = self._library.create(model_or_name, bool(pretrained), size, timm_kwargs)
-            self._left_random = pretrained is None and not timm_kwargs.get("checkpoint_path")
+            is_random = not (pretrained or timm_kwargs.get("checkpoint_path"))
         else:
             refuse_options(["pretrained=True"] if pretrained else [])
             self._is_timm = not _transformers.owns(model_or_name)
             self.model = self._library.copy(model_or_name, size, timm_kwargs)
+            is_random = False
 
         own = self._library.preprocessing(self.model)
         in_chans, *native_size = own["input_size"]
@@ -137,14 +166,16 @@ class Backbone(nn.Module):
         self.num_stages = num_stages
         self.embedding = embedding
         self.text_space = text_space
-        self._sizes_seen = SizesSeen(chosen=size is not None)
+        self._size_is_stated = size is not None
+        self.register_buffer(SIZE_NOTE, new_note((height, width), next(self.parameters()).device))
         self._trainable: int | None = None
 
         widths = [output.shape[1] for output in self._fit_to_model()]
         self.channels: int | list[int] = widths if num_stages > 1 or text_space else widths[0]
         self.training = self.model.training
-        if self._left_random:
-            mark_as_random(self.model)
+        mark_as_random(self.model, is_random)
+        # Some first layers are fixed by design.
+        self._may_freeze = pretrained is not None or not first_weight(self.model).requires_grad
 
     def forward(self, images: Tensor) -> Tensor | list[Tensor]:
         hint = "pass a channels-first batch; in_chans sets the number of channels"
@@ -154,39 +185,43 @@ class Backbone(nn.Module):
                 f"expected floating-point images, got {images.dtype}; scale them to [0, 1] and "
                 "normalise them with the backbone's mean and std"
             )
-        self._check_set_up()
+        if self.training:
+            self._note_training(images)
         try:
             with deterministic_resampling():
                 outputs = self._outputs(images)
         except (AssertionError, RuntimeError) as error:
-            size, built_for = tuple(images.shape[2:]), self._preprocessing.input_size[1:]
-            if not self._fails_for_its_size(images, built_for, error):
+            size, built_for = tuple(images.shape[2:]), self.input_size[1:]
+            is_bound = self._library.has_fixed_size(self.model) and size != built_for
+            if not is_bound or isinstance(error, torch.OutOfMemoryError):
                 raise
             raise ValueError(
                 f"the backbone was built for images of size {built_for} and fails on {size}: "
-                f"{error}\nBuild it with img_size={size}, or choose a multiple of its stride. "
-                "Most ViTs take any multiple of their patch size with dynamic_img_size=True."
+                f"{error}\nBuild it with img_size={size}. Most ViTs take any multiple of their "
+                "patch size with dynamic_img_size=True."
             ) from error
-        self._sizes_seen.add(images.shape[2], images.shape[3], self.training)
         return outputs if isinstance(self.channels, list) else outputs[0]
 
     @property
     def preprocessing(self) -> Preprocessing:
-        """How a photo becomes this backbone's input."""
-        own, (size, *rivals) = self._preprocessing, self._sizes_in_use()
-        if rivals or size == own.input_size[1:]:
-            return own
-        try:
-            return replace(own, input_size=(own.input_size[0], *size))
-        except ValueError:  # past the limit, so predicting will ask for a size
-            return own
+        """How an image becomes this backbone's input."""
+        return self._preprocessing
 
     @preprocessing.setter
     def preprocessing(self, value: Preprocessing) -> None:
-        if value.input_size[0] != self._preprocessing.input_size[0]:
+        if value.input_size[0] != self.input_size[0]:
             raise ValueError(f"expected an input_size that starts with {self.input_size[0]}")
-        self._sizes_seen.chosen |= value.input_size != self.input_size
+        self._size_is_stated |= value.input_size != self.input_size
         self._preprocessing = value
+
+    @property
+    def resizing(self) -> dict[str, Any]:
+        """The `interpolation`, `crop_pct` and `crop_mode` of `preprocessing`."""
+        return _Resizing(self)
+
+    @resizing.setter
+    def resizing(self, changes: Mapping[str, Any]) -> None:
+        self.preprocessing = replace(self.preprocessing, **changes)
 
     @property
     def stride(self) -> int:
@@ -230,36 +265,28 @@ class Backbone(nn.Module):
         """The layer of each parameter, as timm groups them, and the layer after the last."""
         return depths(self.model, self._library.group_matcher(self.model, coarse))
 
-    @torch.compiler.assume_constant_result  # so it runs once for each graph, and outside it
-    def _check_set_up(self) -> None:
-        if in_trial.get() or torch.compiler.is_exporting():
-            return
-        if self._left_random and is_frozen_at_random(self.model):
-            raise ValueError(
-                "this backbone is frozen with random weights, since pretrained was left out. Pass "
-                "pretrained=True, load weights, or pass pretrained=False if random ones are meant"
-            )
-        names = tuple(trainable_adapters(self)) if torch.is_grad_enabled() else ()
-        if names and names != self._adapters_checked:
-            check_adapters(self, lambda: self._outputs(sample_image(self, self._trial_size())))
-            self._adapters_checked = names
+    def _note_training(self, images: Tensor) -> None:
+        if not self._may_freeze and self._is_random:
+            refuse_frozen(self.model)
+        if not is_traced():
+            size = images.shape[2], images.shape[3]
+            write_note(self.training_size, size, self._preprocessing.input_size[1:])
 
-    def _fails_for_its_size(self, images: Tensor, other: tuple[int, ...], error: Exception) -> bool:
-        """Whether one of these images fails by itself, while one of the other size passes."""
+    def _note_in_eval(self, images: Tensor) -> None:
+        if not self.training:  # or `forward` has done so
+            self._note_training(images)
 
-        def fails(size: tuple[int, ...]) -> bool:
-            image = images.new_zeros(1, images.shape[1], *size)
-            with suppress(AssertionError, RuntimeError), evaluating(self), torch.no_grad():
-                self._outputs(image)
-                return False
-            return True
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        if prefix + SIZE_NOTE not in state:  # as before release 0.4, or in a part of a state dict
+            has_weights = any(key.startswith(prefix) for key in state)
+            like = next(iter(state.values())) if has_weights else self.training_size
+            unknown = new_note(self.input_size[1:], like.device)
+            state[prefix + SIZE_NOTE] = unknown if has_weights else self.training_size
+        super()._load_from_state_dict(state, prefix, *rest)
 
-        if isinstance(error, torch.OutOfMemoryError):
-            return False
-        return fails(images.shape[2:]) and not fails(other)
-
-    def _sizes_in_use(self) -> list[Size]:
-        return self._sizes_seen.in_use(self._preprocessing.input_size[1:])
+    @property
+    def _is_random(self) -> bool:
+        return bool(self.model._is_random)
 
     @property
     def _library(self) -> Library[Any]:
@@ -303,11 +330,7 @@ class Backbone(nn.Module):
             except (AssertionError, RuntimeError) as error:
                 if self.embedding and any(isinstance(module, Removed) for module in called):
                     raise ValueError(LOST_LAYERS) from error
-                if self._library.has_fixed_size(self.model):  # so no other size can be tried
-                    blames_size = self._sizes_seen.chosen and _is_about_shapes(error)
-                else:
-                    blames_size = self._fails_for_its_size(image, (_SMALL_TRIAL_SIDE,) * 2, error)
-                if not blames_size:
+                if not (self._size_is_stated and _is_about_shapes(error)):
                     raise
                 raise ValueError(
                     f"{type(self.model).__name__} fails on an image of size {size}: {error}\n"
@@ -335,8 +358,12 @@ class Backbone(nn.Module):
         self._indices = [index - depth for index in ends[-count:]]
 
 
-for _name in VIEWS:
-    setattr(Backbone, _name, view(_name))
+def features_for_head(trunk: nn.Module, images: Tensor, head_trains: bool) -> Tensor | list[Tensor]:
+    """Run a trunk. Under a head that trains, that is a training pass even in eval mode."""
+    features = trunk(images)
+    if head_trains and hasattr(trunk, "_note_in_eval"):  # Wrappers pass the call on.
+        cast(Backbone, trunk)._note_in_eval(images)
+    return features
 
 
 def inner_backbone(trunk: nn.Module) -> Backbone | None:

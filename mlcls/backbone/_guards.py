@@ -2,46 +2,43 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from mlcls.backbone.depth import adapter_parameters, is_adapted
 from mlcls.backbone.probing import parameters_behind, probing, tracing
 
-_SAMPLE = 64
+
+def mark_as_random(model: nn.Module, is_random: bool) -> None:
+    """Flag a model that was built with random weights, until a state dict is loaded into it."""
+    vars(model)["_is_random"] = is_random
+    if is_random:
+        model.register_load_state_dict_pre_hook(_unmark)
 
 
-def mark_as_random(model: nn.Module) -> None:
-    """Note the first layer's weights, by which `is_frozen_at_random` tells that they are new."""
-    layer = _first_layer(model)
-    if layer.weight.requires_grad and not layer.weight.is_meta:  # some are fixed by design
-        vars(layer)["_random_start"] = layer.weight.flatten()[:_SAMPLE].tolist()
-        layer.register_load_state_dict_pre_hook(_unmark)
-
-
-def is_frozen_at_random(model: nn.Module) -> bool:
-    """Whether the first layer is frozen, and has been neither trained nor loaded."""
-    layer = _first_layer(model)
-    weight, start = layer.weight, vars(layer).get("_random_start")
+@torch.compiler.assume_constant_result  # so it runs once for each graph, and outside it
+def refuse_frozen(model: nn.Module) -> None:
+    weight = first_weight(model)
     # The replicas of `DataParallel` hold plain tensors, whose flag says nothing.
-    if start is None or weight.requires_grad or type(weight) is not nn.Parameter or weight.is_meta:
-        return False
-    if weight.flatten()[:_SAMPLE].equal(weight.new_tensor(start)):
-        return True
-    vars(layer)["_random_start"] = None  # so that only one step waits for the device
-    return False
+    if type(weight) is nn.Parameter and not weight.requires_grad:
+        raise ValueError(
+            "this backbone is frozen with random weights, since pretrained was left out. Pass "
+            "pretrained=True or load a state dict. If random weights are meant, or you train or "
+            "fill them yourself, pass pretrained=False"
+        )
 
 
-def _first_layer(model: nn.Module) -> nn.Conv2d | nn.Linear:
-    return next(layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
+def first_weight(model: nn.Module) -> Tensor:
+    return next(m for m in model.modules() if isinstance(m, nn.Conv2d | nn.Linear)).weight
 
 
-def _unmark(layer: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    if f"{prefix}weight" in state:
-        vars(layer)["_random_start"] = None
+def _unmark(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    if any(key.startswith(prefix) for key in state):
+        vars(model)["_is_random"] = False
 
 
-def trainable_adapters(model: nn.Module) -> dict[str, list[nn.Parameter]]:
+def _trainable_adapters(model: nn.Module) -> dict[str, list[nn.Parameter]]:
     return {
         name: trainable
         for name, layer in model.named_modules()
@@ -52,8 +49,8 @@ def trainable_adapters(model: nn.Module) -> dict[str, list[nn.Parameter]]:
 
 
 def check_adapters(model: nn.Module, run: Callable[[], object]) -> None:
-    """Refuse peft's adapters that have no part in the output of this trial run."""
-    adapters = trainable_adapters(model)
+    """Refuse peft's adapters that have no part in the output of this run."""
+    adapters = _trainable_adapters(model)
     # A sharded model computes with other tensors than those it lists.
     if {type(p) for parameters in adapters.values() for p in parameters} != {nn.Parameter}:
         return

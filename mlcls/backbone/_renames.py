@@ -34,7 +34,7 @@ def current_weights(
     """A trunk's saved tensors under today's names, given the `published_names` of that save."""
     prefix, model = _model_within(trunk)
     own = {plain_name(key) for key in trunk.state_dict()}
-    if model is None or saved.keys() == own:
+    if model is None or saved.keys() <= own:
         return saved
     from transformers.core_model_loading import rename_source_key
 

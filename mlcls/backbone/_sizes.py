@@ -1,18 +1,20 @@
-"""Image sizes: the one that a backbone was built for, and those that it has really been given."""
+"""Image sizes, and the note of the size at which a backbone last trained.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+A CNN takes any size without a word, so only this note tells that it would predict at a wrong one.
+It is a buffer of three integers: the height, the width, and their distance from the backbone's own.
+Some averages of weights take in the buffers too. Sides could then blend into the right ones, but a
+distance stays zero only if every pass had the right size.
+"""
 
 import torch
-from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import has_static_value
+from torch import Tensor
 
 from mlcls._checks import check_sizes
 
 Size = tuple[int, int]
 
-_only_looking = ContextVar("only_looking", default=False)
+SIZE_NOTE = "training_size"
+_PIXEL = 2**32  # so that the smallest share in an average is not rounded away
 
 
 def height_and_width(img_size: int | Size) -> Size:
@@ -24,57 +26,29 @@ def height_and_width(img_size: int | Size) -> Size:
     return int(sides[0]), int(sides[1])
 
 
-class SizesSeen:
-    """A CNN takes any size without a word, so only this tells at which one it was trained.
-
-    Args:
-        chosen: Whether the user has stated a size, which then holds whatever is seen.
-    """
-
-    def __init__(self, chosen: bool) -> None:
-        self.chosen = chosen
-        self.eager: set[tuple[bool, Size]] = set()
-
-    def add(self, height: int, width: int, training: bool) -> None:
-        if torch.compiler.is_exporting():
-            return
-        if torch.compiler.is_dynamo_compiling():
-            if training:  # Reading a set would tie the graph to it, so each graph has an attribute.
-                static = has_static_value(height) and has_static_value(width)
-                name = f"compiled_{height}_{width}" if static else "compiled"
-                setattr(self, name, (True, (height, width)))
-        elif type(height) is type(width) is int:  # and not a tracer's
-            caches_features = not (torch.is_grad_enabled() or _only_looking.get())
-            if training or caches_features:
-                self.eager.add((training, (height, width)))
-
-    def in_use(self, default: Size) -> list[Size]:
-        """The sizes of training or, failing that, those at which features were taken for it."""
-        compiled = [v for name, v in list(vars(self).items()) if name.startswith("compiled") and v]
-        seen = [] if self.chosen else [*self.eager, *compiled]
-        if trained := {size for training, size in seen if training}:
-            return sorted(trained)
-        cached = {size for _, size in seen}
-        return sorted(cached) if cached and default not in cached else [default]
+def new_note(own: Size, device: torch.device | None = None) -> Tensor:
+    return torch.tensor([own[0] * _PIXEL, own[1] * _PIXEL, 0], device=device)
 
 
-@contextmanager
-def only_looking() -> Iterator[None]:
-    """This thread's passes in eval mode say nothing of the size at which a model should predict."""
-    token = _only_looking.set(True)
-    try:
-        yield
-    finally:
-        _only_looking.reset(token)
+def write_note(note: Tensor, size: Size, own: Size) -> None:
+    distance = abs(size[0] - own[0]) + abs(size[1] - own[1])
+    for place, pixels in enumerate((*size, distance)):
+        note[place].fill_(pixels * _PIXEL)  # A copy from the host would wait for the GPU.
 
 
-def features_for_head(trunk: nn.Module, images: Tensor, head_trains: bool) -> Tensor | list[Tensor]:
-    """Run a trunk. Whether that is training or evaluation, only the head's mode tells."""
-    if head_trains and isinstance(sizes := getattr(trunk, "_sizes_seen", None), SizesSeen):
-        features = trunk(images)
-        sizes.add(images.shape[2], images.shape[3], training=True)
-        return features
-    if head_trains or torch.compiler.is_compiling():
-        return trunk(images)
-    with only_looking():
-        return trunk(images)
+def other_size(note: Tensor, own: Size) -> Size | None:
+    """The noted size, unless it is the backbone's own. That of an average can be a blend."""
+    if note.is_meta:
+        return None
+    height, width, distance = note.tolist()
+    size = round(height / _PIXEL), round(width / _PIXEL)
+    return size if distance or size != own else None
+
+
+def is_traced() -> bool:
+    """Whether this pass becomes a function without state, in which nothing can be noted."""
+    return (
+        torch.compiler.is_exporting()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )

@@ -3,14 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from threading import Lock
 
 import torch
 from torch import Tensor, nn
 
 from mlcls._precision import autocast_off
-from mlcls.backbone._sizes import only_looking
 
 LOST_LAYERS = (
     "expected a model that still has the layers for this output, but it lacks them or an earlier "
@@ -25,8 +23,6 @@ class Removed(nn.Identity):
 # The modules that are in eval mode only for the time being, and how many callers need each so.
 _borrowed: Counter[nn.Module] = Counter()
 _borrowing = Lock()
-# Whether this thread is in a trial run, which no guard against bad set-ups may stop.
-in_trial = ContextVar("in_trial", default=False)
 
 
 @contextmanager
@@ -38,8 +34,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         for module in modules:
             module.training = False
     try:
-        with only_looking():
-            yield
+        yield
     finally:
         with _borrowing:
             _borrowed.subtract(modules)
@@ -74,7 +69,6 @@ def probing(model: nn.Module) -> Iterator[None]:
     """Run a model in eval mode and in its own precision, and leave no trace of that."""
     with ExitStack() as stack:
         stack.enter_context(evaluating(model))
-        stack.callback(in_trial.reset, in_trial.set(True))
         # Layers draw nothing in eval mode, so the GPUs' generators need no waking.
         stack.enter_context(torch.random.fork_rng(devices=[]))
         # Autocast would go on using its casts of these weights after others have been loaded.

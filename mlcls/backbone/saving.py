@@ -1,6 +1,5 @@
 """A `Backbone` as plain values, and the backbone built from those."""
 
-from copy import deepcopy
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -11,8 +10,8 @@ from mlcls.backbone._backbone import Backbone, inner_backbone
 from mlcls.backbone._insertion import insert_fused_attention, inserted_attention
 from mlcls.backbone._renames import current_weights as current_weights
 from mlcls.backbone._renames import published_names as published_names
-from mlcls.backbone._sizes import Size, SizesSeen, height_and_width
-from mlcls.backbone.trunks import rival_sizes
+from mlcls.backbone._sizes import Size, height_and_width, write_note
+from mlcls.backbone.trunks import rival_size, size_is_stated
 from mlcls.photos import Preprocessing
 
 
@@ -49,18 +48,18 @@ def rebuild_backbone(spec: dict[str, Any], preprocessing: Preprocessing) -> Back
 
 
 def describe_sizes(trunk: nn.Module) -> list[Size] | None:
-    """None if the user has stated the size, and otherwise the sizes that compete for it, if any."""
-    backbone = inner_backbone(trunk)
-    stated = backbone is None or backbone._sizes_seen.chosen or "input_size" in vars(trunk)
-    return None if stated else rival_sizes(trunk)
+    """None if the user has stated the size, and else the size that competes with it, if any."""
+    if size_is_stated(trunk):
+        return None
+    return [size] if (size := rival_size(trunk)) else []
 
 
 def restore_sizes(trunk: nn.Module, sizes: list[Size] | None) -> None:
+    """The reverse. Release 0.3 listed every size of training, the backbone's own among them."""
     if (backbone := inner_backbone(trunk)) is not None:
-        backbone._sizes_seen = seen = SizesSeen(chosen=sizes is None)
-        seen.eager.add((False, backbone.input_size[1:]))  # so that only training moves it
-        for size in sizes or []:
-            seen.add(*height_and_width(size), training=True)
+        backbone._size_is_stated, own = sizes is None, backbone.input_size[1:]
+        others = [size for size in map(height_and_width, sizes or []) if size != own]
+        write_note(backbone.training_size, others[-1] if others else own, own)
 
 
 def reshaped_backbone(source: Backbone, img_size: int | Size | None, **options: Any) -> Backbone:
@@ -69,7 +68,8 @@ def reshaped_backbone(source: Backbone, img_size: int | Size | None, **options: 
     backbone = Backbone(source.model, img_size=size, **options)
     backbone.preprocessing = replace(source.preprocessing, input_size=backbone.input_size)
     backbone._trainable = source._trainable
-    backbone._left_random = source._left_random and options.get("pretrained") is None
-    if img_size is None:
-        backbone._sizes_seen = deepcopy(source._sizes_seen)
+    vars(backbone.model)["_is_random"] = source._is_random
+    backbone._may_freeze = source._may_freeze or options.get("pretrained") is not None
+    backbone._size_is_stated = source._size_is_stated or img_size is not None
+    backbone.training_size.copy_(source.training_size)
     return backbone

@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from mlcls.backbone import SIZE_NOTE
 from mlcls.backbone.depth import plain_name
 from mlcls.photos import READING_VERSION, Photo, Preprocessing
 
@@ -98,6 +99,8 @@ def digest_of_trunk(trunk: nn.Module, preprocessing: Preprocessing) -> str:
         described = type(module).__name__, sorted(settings.items()), len(ours)
         digest.update(repr(described).encode())
     for name, tensor in trunk.state_dict().items():
+        if name.endswith(SIZE_NOTE):
+            continue
         digest.update(repr((plain_name(name), tensor.dtype, tensor.shape)).encode())
         digest.update(tensor.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:32]

@@ -12,7 +12,7 @@ from torchvision.transforms import Compose
 
 from mlcls import inference, storage
 from mlcls._checks import check_sizes
-from mlcls.backbone import features_for_head
+from mlcls.backbone import SIZE_NOTE, features_for_head
 from mlcls.backbone.trunks import settled_preprocessing
 from mlcls.inference import Batches, Decisions, OnError
 from mlcls.metrics import Calibration, calibrate, tune_thresholds
@@ -38,6 +38,9 @@ class Classifier(nn.Module):
         >>> model(torch.rand(2, 3, 64, 64)).logits.shape
         torch.Size([2, 20])
     """
+
+    # Each rank keeps its own note, so a model without other buffers needs no broadcast.
+    _ddp_params_and_buffers_to_ignore = (f"backbone.{SIZE_NOTE}",)
 
     def __init__(
         self,
@@ -169,7 +172,7 @@ class Classifier(nn.Module):
             lr: The learning rate of all that is not pretrained: the head, inserted attention and
                 peft's adapters.
             backbone_lr: That of the backbone. The default is a tenth of `lr`, or `lr` itself with
-                `layer_decay`.
+                `layer_decay`, and at most 3e-5 for a pretrained transformer.
             weight_decay: The decay of the other weights. The default suits AdamW.
             layer_decay: Multiplies `backbone_lr` once for every layer below the head, as in timm.
 
@@ -208,7 +211,7 @@ class Classifier(nn.Module):
         Args:
             augment: For training, a change of the PIL image, which comes before the resizing.
         """
-        return settled_preprocessing(self.backbone, to_train=True).transform(augment)
+        return settled_preprocessing(self.backbone, to_train=augment is not None).transform(augment)
 
     def encode(
         self,

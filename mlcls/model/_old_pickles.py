@@ -5,14 +5,16 @@ Each kind of change has a table. What they hold goes onto the unpickled object, 
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from copy import copy
 from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 
-from mlcls.backbone import Backbone
+from mlcls.backbone import SIZE_NOTE, Backbone
 from mlcls.backbone.saving import restore_sizes
 from mlcls.inference import Decisions
 from mlcls.model._classifier import Classifier
@@ -26,6 +28,7 @@ _MOVED = {
     "mlcls._insertion:_attend": "mlcls.backbone._insertion:_attend",
     "mlcls._recipe:Recipe": "mlcls.heads.registry:Recipe",
     "mlcls.backbone._probing:Removed": "mlcls.backbone.probing:Removed",
+    "mlcls.backbone._sizes:SizesSeen": "types:SimpleNamespace",
     "mlcls.heads._registry:Recipe": "mlcls.heads.registry:Recipe",
     "mlcls.layers._classifier:ClassWiseLinear": "mlcls.layers:ClassWiseLinear",
     "mlcls.layers._cross_attention:CrossAttentionLayer": "mlcls.layers:CrossAttention",
@@ -43,6 +46,7 @@ _ADDED: dict[str, dict[str, object]] = {
         "text_space": False,
         "_is_timm": True,
         "_trainable": None,
+        "_may_freeze": True,
     },
     "mlcls.heads:ADDGCNHead": {"detach_weight": False, "gated": False},
     "mlcls.heads:CADMHead": {"detach_weight": False},
@@ -69,8 +73,22 @@ def _repair_backbone(backbone: Backbone) -> None:
     if "_preprocessing" not in state:
         loose = [state.pop(name) for name in ("input_size", "mean", "std")]
         state["_preprocessing"] = Preprocessing(*loose, **state.pop("resizing"))
-    if "_sizes_seen" not in state:
-        restore_sizes(backbone, None)
+    if "_size_is_stated" in state:
+        return
+    vars(backbone.model)["_is_random"] = False
+    device = next(backbone.parameters()).device
+    backbone.register_buffer(SIZE_NOTE, torch.zeros(3, dtype=torch.int64, device=device))
+    backbone._size_is_stated, sizes = True, None
+    if (seen := state.pop("_sizes_seen", None)) and not seen.chosen:
+        # Release 0.3 adopted the one size of training or else of passes without gradients.
+        passes = [*seen.eager, *(v for key, v in vars(seen).items() if "compiled" in key and v)]
+        own, trained = backbone.input_size, {size for training, size in passes if training}
+        cached = {size for _, size in passes}
+        sizes = sorted(trained or (set() if own[1:] in cached else cached))
+        if len(sizes) == 1:
+            with suppress(ValueError):  # past the limit
+                backbone.input_size = (own[0], *sizes[0])
+    restore_sizes(backbone, sizes)
 
 
 def _repair_classifier(model: Classifier) -> None:

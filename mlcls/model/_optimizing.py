@@ -4,13 +4,16 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
-import torch
 from torch import nn
 
 from mlcls.backbone import check_adapters, inner_backbone, inserted_attention
 from mlcls.backbone.depth import adapter_parameters, depths, is_adapted
-from mlcls.backbone.trunks import trial_image
+from mlcls.backbone.trunks import is_pretrained_transformer, trial_image
 from mlcls.model._wrappers import uncompiled
+
+# AdamW's steps do not shrink with the gradient. At three times this rate they undo what a
+# transformer has learnt, while a CNN still gains from ten times as much.
+_SAFE_FOR_TRANSFORMERS = 3e-5
 
 
 def param_groups(
@@ -20,16 +23,16 @@ def param_groups(
     weight_decay: float,
     layer_decay: float | None,
 ) -> list[dict[str, Any]]:
+    trunk = model.get_submodule("backbone")
     if backbone_lr is None:
         backbone_lr = lr / 10 if layer_decay is None else lr
+        if is_pretrained_transformer(trunk):
+            backbone_lr = min(backbone_lr, _SAFE_FOR_TRANSFORMERS)
     if not all(value >= 0 for value in (lr, backbone_lr, weight_decay)):
         raise ValueError(
             f"expected no negative rate or decay, got {lr=}, {backbone_lr=} and {weight_decay=}"
         )
-    trunk = model.get_submodule("backbone")
-    if any(map(is_adapted, model.modules())) and (image := trial_image(trunk)) is not None:
-        with torch.compiler.set_stance("force_eager"):
-            check_adapters(model, lambda: model(image))
+    _check_adapters(trunk, model.get_submodule("head"))
     if layer_decay is None:
         parts = dict.fromkeys(_pretrained(trunk), ("backbone", backbone_lr))
     elif 0 < layer_decay <= 1:
@@ -86,6 +89,17 @@ def undecayed_parameters(modules: Iterable[nn.Module]) -> set[nn.Parameter]:
                 if any(fnmatchcase(name, p) or name.startswith(f"{p}.") for p in patterns)
             )
     return undecayed
+
+
+def _check_adapters(trunk: nn.Module, head: nn.Module) -> None:
+    """The parts run by their own `forward`, since compiling hides unused parameters."""
+    trunk, head = uncompiled(trunk), uncompiled(head)
+    if (image := trial_image(trunk)) is None:
+        return
+    if any(map(is_adapted, head.modules())):
+        check_adapters(nn.ModuleList([trunk, head]), lambda: head.forward(trunk.forward(image)))
+    else:
+        check_adapters(trunk, lambda: trunk.forward(image))
 
 
 def _pretrained(trunk: nn.Module) -> list[nn.Parameter]:

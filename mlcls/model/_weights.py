@@ -5,6 +5,7 @@ from functools import reduce
 import torch
 from torch import Tensor, nn
 
+from mlcls.backbone import SIZE_NOTE
 from mlcls.backbone.depth import plain_name
 from mlcls.backbone.probing import empty_caches
 from mlcls.storage import check_same
@@ -20,9 +21,10 @@ def of_part(tensors: dict[str, Tensor], part: str) -> dict[str, Tensor]:
 
 
 def check_fits(name: str, module: nn.Module, saved: dict[str, Tensor], source: str) -> None:
-    """Require the same tensors in the same shapes, but for a count that frozen norms lack."""
+    """Require the same tensors in the same shapes, but for counts that some saves lack."""
+    optional = ("num_batches_tracked", SIZE_NOTE)
     shapes = [
-        {key: tuple(t.shape) for key, t in state.items() if "num_batches_tracked" not in key}
+        {key: tuple(t.shape) for key, t in state.items() if not key.endswith(optional)}
         for state in (saved_state(module), saved)
     ]
     check_same(name, shapes[0], shapes[1], source)

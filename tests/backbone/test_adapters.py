@@ -3,7 +3,6 @@
 import pytest
 import timm
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
@@ -68,9 +67,9 @@ def bypassing_model():
 
 def test_an_adapter_without_a_gradient_is_refused_with_a_way_out():
     model, layer = adapted(bypassing_model()), "model.blocks.1.mlp.bypassed"
-    for start in (lambda: model(IMAGES), lambda: model.param_groups(1e-3), lambda: model(IMAGES)):
+    for trunk in (model.backbone, torch.compile(model.backbone, backend=pytest.fail)):
         with pytest.raises(ValueError, match=rf"exclude_modules=\['{layer}'\]"):
-            start()
+            Classifier(trunk, model.head).param_groups(1e-3)
     model = adapted(bypassing_model(), exclude_modules=[layer])
     model(IMAGES).logits.sum().backward()
     assert all(p.grad is not None for group in model.param_groups(1e-3) for p in group["params"])
@@ -86,11 +85,12 @@ def test_an_idle_adapter_in_the_head_is_refused():
 def test_merged_disabled_and_checkpointed_adapters_are_no_fault():
     model = adapted(create_model("test_vit", num_classes=3, img_size=32, pretrained=False))
     with model.backbone.disable_adapter():
-        model(IMAGES)
+        model.param_groups(1e-3)
     model.backbone.merge_adapter()
-    model(IMAGES)
+    model.param_groups(1e-3)
     model.backbone.unmerge_adapter()
     model.set_grad_checkpointing()
+    model.param_groups(1e-3)
     model(IMAGES).logits.sum().backward()
     assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
 
@@ -108,17 +108,3 @@ def test_adapters_train_under_text_match(family, tmp_path):
     model = adapted(create_model(name, "text_match", class_names=["cat", "dog"], pretrained=True))
     model(IMAGES).logits.sum().backward()
     assert [key for key, p in model.named_parameters() if p.requires_grad and p.grad is None] == []
-
-
-def test_the_check_leaves_ddp_and_autocast_undisturbed():
-    model = adapted(create_model("test_vit", num_classes=3, img_size=32, pretrained=False))
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        wrapped = nn.parallel.DistributedDataParallel(model)
-        for _ in range(2):  # The second step fails if a gradient went missing in the first.
-            with torch.autocast("cpu"):
-                logits = wrapped(IMAGES).logits
-            logits.sum().backward()
-    finally:
-        dist.destroy_process_group()
-    assert all(p.requires_grad == (p.grad is not None) for p in model.parameters())

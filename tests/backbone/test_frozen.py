@@ -49,7 +49,7 @@ def test_freezing_is_refused_only_if_pretrained_was_left_out(way):
         with refused():
             forgotten(IMAGES)
     with refused():
-        forgotten.predict([Image.new("RGB", (8, 8))], progress=False)
+        forgotten.encode([Image.new("RGB", (8, 8))], progress=False)
     forgotten.requires_grad_(True)(IMAGES)
 
 
@@ -85,29 +85,16 @@ def test_copies_are_refused_until_they_load_weights(derive):
             model(IMAGES)
 
 
-def by_hand(model):
-    for own, other in zip(model.parameters(), new_model().parameters(), strict=True):
-        own.data.copy_(other)
-
-
-def by_training(model):
-    model.requires_grad_(True)(IMAGES).logits.sum().backward()
-    torch.optim.AdamW(model.param_groups(1e-3)).step()
-    model.backbone.freeze()
-
-
 @pytest.mark.parametrize(
     "load",
     [
         lambda model: model.load_state_dict(new_model().state_dict(), assign=True),
         lambda model: model.backbone.load_state_dict(model.backbone.state_dict()),
         lambda model: model.backbone.model.load_state_dict(model.backbone.model.state_dict()),
-        by_hand,
-        by_training,
     ],
-    ids=["classifier", "backbone", "inner model", "by hand", "training"],
+    ids=["classifier", "backbone", "inner model"],
 )
-def test_weights_that_were_loaded_or_trained_may_be_frozen(load):
+def test_weights_that_were_loaded_may_be_frozen(load):
     model = new_model()
     model.backbone.freeze()
     model.load_state_dict({"head.bias": torch.zeros(3)}, strict=False)
@@ -125,7 +112,7 @@ def test_other_signs_that_the_weights_are_meant(tmp_path):
     Backbone("test_resnet", checkpoint_path=tmp_path / "weights.pt").freeze()(IMAGES)
 
 
-def test_the_librarys_own_trials_pass_and_excuse_nothing(tmp_path):
+def test_the_librarys_own_passes_pass_and_excuse_nothing(tmp_path):
     model = create_model(Backbone("test_resnet").freeze(), num_classes=2, fused_attention=True)
     model.thresholds = torch.zeros(2)
     model.save_pretrained(tmp_path)
