@@ -14,8 +14,7 @@ from mlcls.backbone import _timm, _transformers
 from mlcls.backbone._guards import first_weight, mark_as_random, refuse_frozen
 from mlcls.backbone._library import Library, refuse_options
 from mlcls.backbone._sizes import SIZE_NOTE, height_and_width, is_traced, new_note, write_note
-from mlcls.backbone._text import in_text_space
-from mlcls.backbone.depth import depths, hold_frozen
+from mlcls.backbone.depth import depths, has_attention, hold_frozen
 from mlcls.backbone.mending import deterministic_resampling
 from mlcls.backbone.probing import (
     LOST_LAYERS,
@@ -27,6 +26,7 @@ from mlcls.backbone.probing import (
     tracing,
 )
 from mlcls.photos import Preprocessing
+from mlcls.text import in_text_space
 
 # Past this, a model that takes any size is tried on a small image, which tells as much.
 _LARGEST_TRIAL_SIDE = 1024
@@ -227,6 +227,11 @@ class Backbone(nn.Module):
     def stride(self) -> int:
         """The side of one cell of the final map, in pixels: a ViT's patch size."""
         return self._library.stride(self.model)
+
+    @property
+    def is_transformer(self) -> bool:
+        """Whether any layer declares attention heads. `param_groups` then trains it gently."""
+        return has_attention(self.model)
 
     def freeze(self, trainable: int = 0) -> "Backbone":
         """Train only the last few stages of a CNN, or blocks of a ViT, and return the backbone.

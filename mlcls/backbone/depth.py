@@ -11,6 +11,8 @@ Matcher = dict[str, Any] | Callable[[str], float]
 _COMPILED = "_orig_mod."
 # No pattern matches this name, so it joins what follows the last layer, as a classifier does.
 _CLASSIFIER = "?"
+# Where the attention layers of torch, timm and transformers keep their number of heads.
+_HEADS = ("num_heads", "num_attention_heads")
 
 
 def plain_name(name: str) -> str:
@@ -40,6 +42,10 @@ def hold_frozen(module: nn.Module) -> None:
             if trains or (before and not any(before)):
                 hold_frozen(child)
             before += trains
+
+
+def has_attention(model: nn.Module) -> bool:
+    return any(hasattr(layer, name) for layer in model.modules() for name in _HEADS)
 
 
 def is_adapted(layer: nn.Module) -> bool:

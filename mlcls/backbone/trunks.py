@@ -6,12 +6,12 @@ from torch import Tensor, nn
 
 from mlcls.backbone._backbone import Backbone, inner_backbone
 from mlcls.backbone._sizes import Size, other_size
+from mlcls.backbone.depth import has_attention
 from mlcls.backbone.probing import sample_image
 from mlcls.photos import Preprocessing
 
 # The attributes by which any other trunk states its `Preprocessing`, besides `resizing`.
 _STATED = ("input_size", "mean", "std", "value_range", "tiles")
-_HEADS = ("num_heads", "num_attention_heads")
 
 
 class Trunk(Protocol):
@@ -89,4 +89,4 @@ def is_pretrained_transformer(trunk: nn.Module) -> bool:
     """Whether a layer declares attention heads, unless the weights are known to be random."""
     if (backbone := inner_backbone(trunk)) is not None and backbone._is_random:
         return False
-    return any(hasattr(layer, name) for layer in trunk.modules() for name in _HEADS)
+    return has_attention(trunk)

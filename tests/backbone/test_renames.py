@@ -36,7 +36,8 @@ def test_a_layer_that_was_split_in_two(tmp_path):
     saved = {f"model.{key}": t for key, t in load_file(tmp_path / "model.safetensors").items()}
     assert any("weights_in" in key for key in saved)
     backbone = Backbone(original, image_mean=0, image_std=1)
-    assert_close(current_weights(backbone, saved, {}), backbone.state_dict(), rtol=0, atol=0)
+    expected = backbone.model.state_dict(prefix="model.")
+    assert_close(current_weights(backbone, saved, {}), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -128,7 +128,7 @@ def test_layer_decay_gives_timms_scales(name, options, head):
     expected = rates(original, param_groups_layer_decay(original, layer_decay=0.75))
     model = create_model(original, head, num_classes=3)
     factory = create_optimizer_v2(model, "adamw", lr=1.0, layer_decay=0.75, weight_decay=0.1)
-    ours = model.param_groups(1.0, layer_decay=0.75, weight_decay=0.1)
+    ours = model.param_groups(1.0, backbone_lr=1.0, layer_decay=0.75, weight_decay=0.1)
     for groups in (ours, factory.param_groups):
         found = rates(model, groups)
         assert len(found) == len(list(model.parameters()))
