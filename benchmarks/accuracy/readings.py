@@ -44,7 +44,7 @@ def swap_loss(head: nn.Module, data: EncodedSplit) -> float:
         swapped.attention.norm.register_forward_hook(lambda _, __, scores: scores.roll(1, 0))
     else:
         for layer in swapped.graph_layers:
-            layer.dropout.register_forward_hook(lambda _, __, attention: attention.roll(1, 0))
+            layer.dropout.register_forward_hook(lambda _, __, attention: attention.roll(1, 1))
     # Neighbours in a table may show the same scene.
     data = data.select(torch.randperm(len(data), generator=torch.Generator().manual_seed(0)))
     own, other = (mean_average_precision(predict(h, data), data.targets) for h in (head, swapped))

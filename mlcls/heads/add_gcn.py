@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from mlcls._checks import check_choice, check_features, check_sizes
 from mlcls._precision import autocast_off
 from mlcls.heads.registry import register_head
-from mlcls.labels.graphs import check_dense_graph_fits
+from mlcls.labels.graphs import check_num_nodes
 from mlcls.layers import ClassActivationMap, DynamicGraphConv, SemanticAttention, StaticGraphConv
 from mlcls.layers.classifier import ClassWiseLinear, Prior, prior_bias
 from mlcls.layers.maps import output_maps, score_positions
@@ -107,7 +107,7 @@ class ADDGCNHead(nn.Module):
             dropout = 0.0 if official else 0.2
         check_sizes(in_channels=in_channels, num_classes=num_classes, width=width)
         check_choice("graphs", graphs, get_args(Graphs))
-        check_dense_graph_fits(num_classes)
+        check_num_nodes(num_classes)
         self.num_classes = num_classes
         self.detach_weight = detach_weight
         self.width = width
@@ -129,22 +129,31 @@ class ADDGCNHead(nn.Module):
         self.classifier = ClassWiseLinear(node_width, num_classes, prior)
 
     def forward(self, features: Tensor, *, with_maps: bool = True) -> ADDGCNOutput:
+        return self.forward_with_vectors(features, with_maps=with_maps)[0]
+
+    def forward_with_vectors(
+        self, features: Tensor, *, with_maps: bool = True
+    ) -> tuple[ADDGCNOutput, Tensor]:
+        """The output, and Z, the vector that each class is scored from: (B, K, `width`).
+
+        With `graphs="concat"` they are twice as wide.
+        """
         check_features(features, self.class_maps.channels)
         if self.official:
             with autocast_off(features):
                 return self._classify(features.to(self.class_maps.weight.dtype), with_maps)
         return self._classify(features, with_maps)
 
-    def _classify(self, features: Tensor, with_maps: bool) -> ADDGCNOutput:
+    def _classify(self, features: Tensor, with_maps: bool) -> tuple[ADDGCNOutput, Tensor]:
         dropped, weights = self.dropout(features), (self.class_maps.weight, self.map_bias)
         maps = _score(dropped, *weights)
-        map_logits = maps.amax(dim=(2, 3))
+        map_logits = maps.flatten(2).max(dim=2).values
         nodes = self.norm(self.attention(dropped, maps))
         nodes, adjacency = self._propagate(nodes, map_logits)
         graph_logits = self.classifier(nodes)
         logits = (map_logits + graph_logits) / 2
         maps = output_maps(self, _score, features, *weights, reuse=maps, with_maps=with_maps)
-        return ADDGCNOutput(logits, maps, adjacency, map_logits, graph_logits)
+        return ADDGCNOutput(logits, maps, adjacency, map_logits, graph_logits), nodes
 
     def _propagate(self, nodes: Tensor, map_logits: Tensor) -> tuple[Tensor, Tensor]:
         batch = nodes.shape[0]

@@ -7,12 +7,38 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_sizes
-from mlcls.heads._label_gcn import LabelGCN
 from mlcls.heads.registry import register_head
 from mlcls.labels import normalize_graph, reweight_graph, threshold_graph
-from mlcls.labels.graphs import check_dense_graph_fits, private_graph
+from mlcls.labels.graphs import check_num_nodes, private_graph, private_label_vectors
+from mlcls.layers import GraphConv
 from mlcls.layers.classifier import Prior, prior_bias
 from mlcls.layers.maps import output_maps, score_positions
+
+_LEARNT_VECTOR_SIZE = 300
+
+
+class LabelGCN(nn.Module):
+    """Â·lrelu(Â e W₁)·W₂, one row per class. Given vectors are fixed; otherwise e is learnt."""
+
+    adjacency: Tensor
+    vectors: Tensor
+
+    def __init__(
+        self, adjacency: Tensor, label_vectors: Tensor | None, hidden: int, out_channels: int
+    ) -> None:
+        super().__init__()
+        self.register_buffer("adjacency", adjacency)
+        if label_vectors is None:
+            learnt = torch.empty(len(adjacency), _LEARNT_VECTOR_SIZE).normal_(std=0.4)
+            self.vectors = nn.Parameter(learnt)
+        else:
+            self.register_buffer("vectors", private_label_vectors(label_vectors, len(adjacency)))
+        self.first = GraphConv(self.vectors.shape[1], hidden)
+        self.second = GraphConv(hidden, out_channels)
+
+    def forward(self) -> Tensor:
+        hidden = F.leaky_relu(self.first(self.vectors, self.adjacency), 0.2)
+        return self.second(hidden, self.adjacency)
 
 
 class MLGCNOutput(NamedTuple):
@@ -74,7 +100,7 @@ class MLGCNHead(nn.Module):
     ) -> None:
         super().__init__()
         check_sizes(in_channels=in_channels, num_classes=num_classes, hidden=hidden)
-        check_dense_graph_fits(num_classes)
+        check_num_nodes(num_classes)
         self.in_channels = in_channels
         self.num_classes = num_classes
         self.detach_weight = detach_weight

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from mlcls._checks import check_sizes
-from mlcls.heads._label_gcn import LabelGCN
+from mlcls._precision import at_least_float32
+from mlcls.heads.ml_gcn import LabelGCN
 from mlcls.heads.registry import register_head
 from mlcls.labels import normalize_graph
-from mlcls.labels.graphs import check_dense_graph_fits, private_graph
+from mlcls.labels.graphs import check_num_nodes, private_graph
 from mlcls.layers import ClassAttention, GraphAttention, LabelGuidedAttention, MultiLevelAttention
 from mlcls.layers.classifier import ClassWiseLinear, Prior
 from mlcls.layers.maps import output_maps, score_positions
@@ -114,7 +115,7 @@ class MLADGHead(nn.Module):
     ) -> None:
         super().__init__()
         check_sizes(num_classes=num_classes, width=width, node_width=node_width, depth=depth)
-        check_dense_graph_fits(num_classes)
+        check_num_nodes(num_classes)
         if not class_attention and (detach_weight or not label_guided):
             raise ValueError(
                 "expected label_guided=True and detach_weight=False with class_attention=False, "
@@ -148,9 +149,15 @@ class MLADGHead(nn.Module):
     def forward(
         self, features: Tensor | Sequence[Tensor], *, with_maps: bool = True
     ) -> MLADGOutput:
+        return self.forward_with_vectors(features, with_maps=with_maps)[0]
+
+    def forward_with_vectors(
+        self, features: Tensor | Sequence[Tensor], *, with_maps: bool = True
+    ) -> tuple[MLADGOutput, Tensor]:
+        """The output, and the vector that each class is scored from: (B, K, `node_width`)."""
         stages = [features] if isinstance(features, Tensor) else list(features)
-        stages = stages if self.multi_level else stages[-1:]
-        blend = self.dropout(self._smooth(self.levels(stages)).relu())
+        stages = self.levels.standardise(stages if self.multi_level else stages[-1:])
+        blend = self.dropout(self._smooth(self.levels(stages, standardised=True)).relu())
         evidence, maps = self._gather(blend)
 
         labels = self.label_gcn()[None]
@@ -159,13 +166,15 @@ class MLADGHead(nn.Module):
         else:
             labels, adjacency = self._propagate(labels)
             nodes, adjacency = self._join(labels, evidence), adjacency.repeat(maps.shape[0], 1, 1)
-        logits = self.classifier(self.norm(nodes))
+        nodes = self.norm(nodes)
+        logits = self.classifier(nodes)
         if self.map_logits:
-            logits = logits + maps.mean(dim=(2, 3)) + maps.amax(dim=(2, 3)) / 2
+            scores = maps.flatten(2)
+            logits = logits + scores.mean(dim=2) + scores.max(dim=2).values / 2
         classifier = self.class_attention.class_maps.weight if self.class_attention else None
         weights = classifier, *self.levels.parameters()
         maps = output_maps(self, self._score, stages, *weights, reuse=maps, with_maps=with_maps)
-        return MLADGOutput(logits, maps, adjacency)
+        return MLADGOutput(logits, maps, adjacency), nodes
 
     def _gather(self, blend: Tensor) -> tuple[Tensor, Tensor]:
         """x + h, and the maps."""
@@ -189,7 +198,8 @@ class MLADGHead(nn.Module):
     def _score(self, stages: list[Tensor], weight: Tensor | None, *of_levels: Tensor) -> Tensor:
         names = [name for name, _ in self.levels.named_parameters()]
         named = dict(zip(names, of_levels, strict=True))
-        blend = functional_call(self.levels, named, (stages,), {"with_dropout": False})
+        options = {"with_dropout": False, "standardised": True}
+        blend = functional_call(self.levels, named, (stages,), options)
         blend = self._smooth(blend).relu()
         return self._gather(blend)[1] if weight is None else score_positions(blend, weight)
 
@@ -197,7 +207,8 @@ class MLADGHead(nn.Module):
         return self.join(torch.cat([labels.expand(evidence.shape[0], -1, -1), evidence], dim=-1))
 
     def _propagate(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        log_graph = at_least_float32(self.label_gcn.adjacency).log()
         for layer in self.graph_layers:
-            update, attention = layer(nodes, self.label_gcn.adjacency)
+            update, attention = layer(nodes, log_graph=log_graph)
             nodes = nodes + F.elu(update)
         return nodes, attention.mean(dim=1)

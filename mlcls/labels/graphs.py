@@ -185,7 +185,14 @@ def checked_graph(name: str, graph: Tensor) -> Tensor:
     return graph
 
 
-def check_dense_graph_fits(num_classes: int) -> None:
+def check_graph_fits(graph: Tensor, nodes: Tensor) -> None:
+    """Require a graph over nodes (K, C) or (B, K, C), shared or for each image."""
+    size, per_image = nodes.shape[-2], isinstance(graph, Tensor) and graph.ndim == 3
+    batch = nodes.shape[0] if nodes.ndim == 3 else "B"
+    check_shape("graph", graph, *[batch] * per_image, size, size)
+
+
+def check_num_nodes(num_classes: int) -> None:
     """Refuse a graph of more than 4 GiB before anything is allocated."""
     if num_classes > _MAX_CLASSES:
         raise ValueError(

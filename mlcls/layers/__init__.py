@@ -6,7 +6,7 @@ from mlcls.layers.classifier import ClassWiseLinear, prior_bias
 from mlcls.layers.cross_attention import CrossAttention
 from mlcls.layers.fused_attention import FusedAttention
 from mlcls.layers.graph_attention import GraphAttention
-from mlcls.layers.graph_conv import DynamicGraphConv, StaticGraphConv
+from mlcls.layers.graph_conv import DynamicGraphConv, GraphConv, StaticGraphConv
 from mlcls.layers.interventional_attention import BilinearAttentionPool, InterventionalAttention
 from mlcls.layers.multi_level_attention import MultiLevelAttention
 from mlcls.layers.semantic_attention import SemanticAttention
@@ -20,6 +20,7 @@ __all__ = [
     "DynamicGraphConv",
     "FusedAttention",
     "GraphAttention",
+    "GraphConv",
     "InterventionalAttention",
     "LabelGuidedAttention",
     "MultiLevelAttention",

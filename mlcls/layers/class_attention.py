@@ -9,6 +9,8 @@ from mlcls._precision import at_least_float32
 from mlcls.layers.class_activation_map import ClassActivationMap
 from mlcls.layers.maps import pool_positions, score_positions
 
+_FLOOR = 1e-3
+
 
 class ClassAttention(nn.Module):
     """Pool the features once per class, weighted by that class's standardised map.
@@ -38,10 +40,10 @@ class ClassAttention(nn.Module):
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         maps = self.class_maps(features)
         scores = at_least_float32(maps.flatten(2))
-        positions = scores.shape[-1]
-        standardised = F.layer_norm(scores, (positions,))
-        attention = self.scale[:, None] * standardised + self.shift[:, None]
-        return pool_positions(features, attention / positions), maps
+        scale, shift = self.scale.to(scores.dtype), self.shift.to(scores.dtype)
+        # One group for each class. `F.group_norm` would refuse a lone value.
+        attention = torch.group_norm(scores, scale.shape[0], scale, shift)
+        return pool_positions(features, attention / scores.shape[-1]), maps
 
 
 class LabelGuidedAttention(nn.Module):
@@ -76,15 +78,14 @@ class LabelGuidedAttention(nn.Module):
     def forward(self, features: Tensor, label_vectors: Tensor) -> tuple[Tensor, Tensor]:
         check_features(features, self.project.in_channels)
         check_shape("label_vectors", label_vectors, "K", self.project.out_channels)
-        cosine = score_positions(_unit(self.project(features)), _unit(label_vectors))
-        attention = cosine.relu()
-        weights = F.normalize(at_least_float32(attention.flatten(2)), p=1, dim=-1, eps=1e-3)
-        return pool_positions(features, weights), attention
+        projected = self._unit_rms(self.project(features).movedim(1, -1)).movedim(-1, 1)
+        vectors = self._unit_rms(label_vectors) / self.project.out_channels
+        attention = score_positions(projected, vectors).relu()
+        alpha = at_least_float32(attention.flatten(2))
+        total = F.threshold(alpha.sum(dim=-1, keepdim=True), _FLOOR, _FLOOR)
+        return pool_positions(features, alpha / total), attention
 
-
-def _unit(vectors: Tensor) -> Tensor:
-    """Unit length along axis 1, whose squares half precision could not sum."""
-    wide = at_least_float32(vectors)
-    return (wide * wide.square().sum(dim=1, keepdim=True).clamp_min(1e-12).rsqrt()).to(
-        vectors.dtype
-    )
+    def _unit_rms(self, vectors: Tensor) -> Tensor:
+        """At length √E, so that a product over E is a cosine. CUDA does this in one kernel."""
+        width = self.project.out_channels
+        return F.rms_norm(at_least_float32(vectors), (width,), eps=1e-12 / width).to(vectors.dtype)

@@ -6,7 +6,8 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from mlcls._checks import check_shape, check_sizes
-from mlcls._precision import assert_on_device, at_least_float32
+from mlcls._precision import at_least_float32
+from mlcls.labels.graphs import check_graph_fits, checked_graph
 
 _SLOPE = 0.2
 
@@ -23,7 +24,10 @@ class GraphAttention(nn.Module):
 
     Row i of the graph lists what node i receives, and a weight of 0 is no edge. Self-loops are not
     added, except that a node without any edge attends to itself. The heads are concatenated, and
-    the caller applies the activation.
+    the caller applies the activation. The graph gets a gradient on the edges that it has.
+
+    Several layers on one fixed graph are quicker with `log_graph=graph.log()` in its place. That is
+    added as it comes, so every row needs an edge.
 
     Args:
         out_channels: The width of all heads together. Defaults to `channels`.
@@ -69,41 +73,43 @@ class GraphAttention(nn.Module):
         self.bias = nn.Parameter(torch.zeros(out_channels))
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, nodes: Tensor, graph: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, nodes: Tensor, graph: Tensor | None = None, *, log_graph: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         check_shape("nodes", nodes, "B", "K", self.transform.in_features)
+        if graph is not None:
+            if log_graph is not None:
+                raise TypeError("expected graph or log_graph, got both")
+            check_graph_fits(graph, nodes)
+            log_graph = _log_weights(checked_graph("graph", graph))
+        elif log_graph is not None:
+            check_graph_fits(log_graph, nodes)
+        # With the heads first, one product scores the nodes of all images.
         messages = self._split_heads(self.transform(nodes)).contiguous()
 
         if self.receiver_transform is None:
-            as_receiver, as_sender = (messages @ self.score.mT).unbind(dim=-1)
+            halves = (self.score @ messages.flatten(1, 2).mT).unflatten(2, nodes.shape[:2])
+            as_receiver, as_sender = halves.unbind(dim=1)
             scores = F.leaky_relu(as_receiver[..., :, None] + as_sender[..., None, :], _SLOPE)
         else:
             receivers = self._split_heads(self.receiver_transform(nodes))
             pairs = F.leaky_relu(receivers[..., :, None, :] + messages[..., None, :, :], _SLOPE)
-            scores = torch.einsum("bhijc,hc->bhij", pairs, self.score[:, 0])
+            scores = torch.einsum("hbijc,hc->hbij", pairs, self.score[:, 0])
 
         scores = at_least_float32(scores)
-        if graph is not None:
-            scores = scores + _log_prior(graph, scores)
+        if log_graph is not None:
+            scores = scores + log_graph
         attention = scores.softmax(dim=-1).to(messages.dtype)
-        received = self.dropout(attention) @ messages
-        return rearrange(received, "b h k c -> b k (h c)") + self.bias, attention
+        received = rearrange(self.dropout(attention) @ messages, "h b k c -> b k (h c)")
+        return received + self.bias, attention.transpose(0, 1)
 
     def _split_heads(self, nodes: Tensor) -> Tensor:
-        return rearrange(nodes, "b k (h c) -> b h k c", h=self.num_heads)
+        return rearrange(nodes, "b k (h c) -> h b k c", h=self.num_heads)
 
 
-def _log_prior(graph: Tensor, scores: Tensor) -> Tensor:
-    """log G, shaped to add to the scores: −∞ without an edge, and a loop on isolated nodes."""
-    batch, _, size, _ = scores.shape
-    per_image = isinstance(graph, Tensor) and graph.ndim == 3
-    check_shape("graph", graph, *((batch, size, size) if per_image else (size, size)))
-    graph = graph.to(scores.dtype)
-    assert_on_device(
-        ((graph >= 0) & (graph < torch.inf)).all(),
-        "expected a graph with finite, non-negative weights",
-    )
-    is_edge = graph > 0
-    is_loop = torch.eye(size, dtype=torch.bool, device=graph.device)
-    allowed = is_edge | (is_loop & ~is_edge.any(dim=-1, keepdim=True))
-    # The inner `where` keeps log 0 out of the gradient of a learnt graph.
-    return torch.where(allowed, torch.where(is_edge, graph, 1.0).log(), -torch.inf).unsqueeze(-3)
+def _log_weights(graph: Tensor) -> Tensor:
+    """log G, which is −∞ without an edge, after giving each isolated node a loop."""
+    graph = graph + torch.diag_embed(graph.amax(dim=-1) == 0)
+    is_absent = graph == 0
+    # The first fill keeps log 0 out of the gradient of a learnt graph.
+    return graph.masked_fill(is_absent, 1).log().masked_fill(is_absent, -torch.inf)

@@ -1,4 +1,4 @@
-"""ADD-GCN's two graph convolutions. Rows of a graph receive, and columns send."""
+"""Graph convolutions: the plain one, and ADD-GCN's two. Rows of a graph receive, and columns send."""
 
 import torch
 import torch.nn.functional as F
@@ -6,9 +6,50 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_shape, check_sizes
 from mlcls._precision import at_least_float32
-from mlcls.labels.graphs import check_dense_graph_fits
+from mlcls.labels.graphs import check_graph_fits, check_num_nodes
 
 _SLOPE = 0.2
+
+
+class GraphConv(nn.Module):
+    """Pass messages along a given graph: the plain GCN layer, as ML-GCN and MLADG use it.
+
+    Kipf and Welling, "Semi-Supervised Classification with Graph Convolutional Networks", ICLR 2017.
+
+        out[i] = Σ_j G[i,j]·W h[j]
+
+    The graph is used as it comes, so give it self-loops and scale it with `normalize_graph`. The
+    caller applies the activation.
+
+    Shapes:
+        nodes (K, C) or (B, K, C), graph (K, K) or (B, K, K)
+        → nodes (K, out_channels), or (B, K, out_channels) if either has a batch
+
+    Examples:
+        >>> import torch
+        >>> GraphConv(32, 16)(torch.randn(2, 5, 32), torch.eye(5)).shape
+        torch.Size([2, 5, 16])
+    """
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__()
+        check_sizes(in_channels=in_channels, out_channels=out_channels)
+        bound = in_channels**-0.5
+        self.weight = nn.Parameter(torch.empty(out_channels, in_channels).uniform_(-bound, bound))
+
+    def forward(self, nodes: Tensor, graph: Tensor) -> Tensor:
+        out_channels, in_channels = self.weight.shape
+        per_image = isinstance(nodes, Tensor) and nodes.ndim > 2
+        check_shape("nodes", nodes, *["B"] * per_image, "K", in_channels)
+        check_graph_fits(graph, nodes)
+        graph = graph.to(nodes.dtype)
+        # The two products commute, so the graph takes whichever nodes are narrower.
+        if in_channels < out_channels:
+            return F.linear(graph @ nodes, self.weight)
+        return graph @ F.linear(nodes, self.weight)
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[1]}, {self.weight.shape[0]}"
 
 
 class StaticGraphConv(nn.Module):
@@ -34,7 +75,7 @@ class StaticGraphConv(nn.Module):
     def __init__(self, channels: int, num_classes: int) -> None:
         super().__init__()
         check_sizes(channels=channels, num_classes=num_classes)
-        check_dense_graph_fits(num_classes)
+        check_num_nodes(num_classes)
         bound = num_classes**-0.5
         self.adjacency = nn.Parameter(torch.empty(num_classes, num_classes).uniform_(-bound, bound))
         self.transform = nn.Linear(channels, channels)
@@ -81,7 +122,7 @@ class DynamicGraphConv(nn.Module):
     def __init__(self, channels: int, num_classes: int, *, official: bool = False) -> None:
         super().__init__()
         check_sizes(channels=channels, num_classes=num_classes)
-        check_dense_graph_fits(num_classes)
+        check_num_nodes(num_classes)
         self.official = official
         self.context = nn.Linear(channels, channels)
         self.norm = nn.BatchNorm1d(channels) if official else nn.LayerNorm(channels)

@@ -49,34 +49,47 @@ class MultiLevelAttention(nn.Module):
         gated = channels if len(channels) > 1 else []
         self.gates = nn.ModuleList(_gate(out_channels) for _ in gated)
 
-    def forward(self, stages: Sequence[Tensor], *, with_dropout: bool = True) -> Tensor:
+    def forward(
+        self, stages: Sequence[Tensor], *, with_dropout: bool = True, standardised: bool = False
+    ) -> Tensor:
+        """With `standardised`, the stages are those that `standardise` gave."""
+        inputs = stages if standardised else self.standardise(stages)
+        if with_dropout and self.dropout.training and self.dropout.p:
+            # One draw serves all stages.
+            kept = self.dropout(inputs[0].new_ones(inputs[0].shape[0], sum(self.channels), 1, 1))
+            inputs = [x * k for x, k in zip(inputs, kept.split(self.channels, dim=1), strict=True)]
+        levels = [project(stage) for project, stage in zip(self.projections, inputs, strict=True)]
+        if len(levels) == 1:
+            return levels[0]
+        # Side by side, the levels share each operator and keep their memory format.
+        count, together = len(levels), torch.cat(levels, dim=1)
+        means = together.mean(dim=(2, 3)).chunk(count, dim=1)
+        scores = [gate(mean) for gate, mean in zip(self.gates, means, strict=True)]
+        weights = torch.stack(scores, dim=1).softmax(dim=1).flatten(1).to(together.dtype)
+        first, *others = (weights[..., None, None] * together).chunk(count, dim=1)
+        return sum(others, first)
+
+    def standardise(self, stages: Sequence[Tensor]) -> list[Tensor]:
+        """Each X_l."""
         if isinstance(stages, Tensor) or len(stages) != len(self.channels):
             got = "one tensor" if isinstance(stages, Tensor) else len(stages)
             raise ValueError(f"expected a list of stages of widths {self.channels}, got {got}")
         for stage, width in zip(stages, self.channels, strict=True):
             check_features(stage, width)
-
         pooled = [*(_pool(stage, like=stages[-1]) for stage in stages[:-1]), stages[-1]]
-        inputs = [F.group_norm(stage, 1) for stage in pooled]
-        if with_dropout:
-            inputs = [self.dropout(stage) for stage in inputs]
-        levels = [project(stage) for project, stage in zip(self.projections, inputs, strict=True)]
-        if len(levels) == 1:
-            return levels[0]
-        scores = [
-            gate(level.mean(dim=(2, 3))) for gate, level in zip(self.gates, levels, strict=True)
-        ]
-        weights = torch.stack(scores).softmax(dim=0)
-        first, *others = (w[..., None, None] * x for w, x in zip(weights, levels, strict=True))
-        return sum(others, first)
+        return [F.group_norm(stage, 1) for stage in pooled]
 
 
 def _pool(stage: Tensor, like: Tensor) -> Tensor:
-    """Adaptive average pooling as two products, since CUDA has no deterministic backward for it."""
-    if statically_known_true((stage.shape[2] == like.shape[2]) & (stage.shape[3] == like.shape[3])):
-        return stage
-    rows, columns = (_windows(stage, axis, like.shape[axis]) for axis in (2, 3))
-    return torch.einsum("ih,bdhj->bdij", rows, stage @ columns.T)
+    """Adaptive average pooling, without torch's, for which CUDA has no deterministic backward."""
+    (height, width), (rows, columns) = stage.shape[2:], like.shape[2:]
+    divides = (height % rows == 0) & (width % columns == 0)
+    # A trace, whose sizes are tensors, and an export with open sizes must suit every size.
+    if not isinstance(divides, Tensor) and statically_known_true(divides):
+        window = height // rows, width // columns
+        return stage if window == (1, 1) else F.avg_pool2d(stage, window)
+    down, across = _windows(stage, 2, rows), _windows(stage, 3, columns)
+    return torch.einsum("ih,bdhj->bdij", down, stage @ across.T)
 
 
 def _windows(stage: Tensor, axis: int, count: int) -> Tensor:

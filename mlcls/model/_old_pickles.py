@@ -17,6 +17,7 @@ from torch import nn
 from mlcls.backbone import SIZE_NOTE, Backbone
 from mlcls.backbone.saving import restore_sizes
 from mlcls.inference import Decisions
+from mlcls.layers import GraphConv
 from mlcls.model._classifier import Classifier
 from mlcls.model._wrappers import LogitsOnly
 from mlcls.photos import Preprocessing
@@ -29,6 +30,7 @@ _MOVED = {
     "mlcls._recipe:Recipe": "mlcls.heads.registry:Recipe",
     "mlcls.backbone._probing:Removed": "mlcls.backbone.probing:Removed",
     "mlcls.backbone._sizes:SizesSeen": "types:SimpleNamespace",
+    "mlcls.heads._label_gcn:LabelGCN": "mlcls.heads.ml_gcn:LabelGCN",
     "mlcls.heads._registry:Recipe": "mlcls.heads.registry:Recipe",
     "mlcls.layers._classifier:ClassWiseLinear": "mlcls.layers:ClassWiseLinear",
     "mlcls.layers._cross_attention:CrossAttentionLayer": "mlcls.layers:CrossAttention",
@@ -100,9 +102,19 @@ def _repair_classifier(model: Classifier) -> None:
         model._decisions = decisions.declared_for(LogitsOnly(model), model.backbone)
 
 
+def _repair_label_gcn(network: nn.Module) -> None:
+    for name, linear in [*network.named_children()]:
+        if isinstance(linear, nn.Linear):
+            with torch.device("meta"):
+                layer = GraphConv(linear.in_features, linear.out_features).train(linear.training)
+            layer.weight = linear.weight
+            setattr(network, name, layer)
+
+
 # Whatever the tables cannot say. These run last, on every copy too, and leave new objects alone.
 _REPAIRS: dict[str, Callable[[Any], None]] = {
     "mlcls.backbone:Backbone": _repair_backbone,
+    "mlcls.heads.ml_gcn:LabelGCN": _repair_label_gcn,
     "mlcls.model._classifier:Classifier": _repair_classifier,
 }
 

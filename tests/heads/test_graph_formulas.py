@@ -24,7 +24,7 @@ def layer_norm(vector, norm):
 def test_stable_add_gcn(graphs, gated):
     head = randomised(create_head("add_gcn", 4, 3, width=5, graphs=graphs, gated=gated)).eval()
     features = torch.randn(2, 4, 2, 3, dtype=torch.float64)
-    out = head(features)
+    out, vectors = head.forward_with_vectors(features)
 
     def static(nodes):
         return lrelu(head.static.transform(lrelu(head.static.adjacency @ nodes)))
@@ -58,6 +58,7 @@ def test_stable_add_gcn(graphs, gated):
         verdicts = (head.classifier.weight.view(3, -1, 5) * nodes[:, None]).sum(dim=(1, 2))
         before_graphs = (maps.amax(dim=1) + verdicts + head.classifier.bias) / 2
         nodes = propagate(nodes)
+        assert_close(vectors[image], nodes)
         for k in range(3):
             graph_logit = head.classifier.weight[k] @ nodes[k] + head.classifier.bias[k]
             assert_close(out.graph_logits[image, k], graph_logit)
@@ -106,7 +107,7 @@ def test_mladg(without):
     options |= {"graph": GRAPH, "label_vectors": vectors, "width": 7, "node_width": 8}
     head = randomised(create_head("mladg", [5, 4], 3, **options)).eval()
     stages = [torch.randn(2, 5, 6, 8).double(), torch.randn(2, 4, 3, 4).double()]
-    out = head(stages)
+    out, class_vectors = head.forward_with_vectors(stages)
 
     blend = head.levels(stages[-1:] if without == "multi_level" else stages)
     v = torch.empty_like(blend)
@@ -139,7 +140,9 @@ def test_mladg(without):
             nodes, attention = attend(head.join(torch.cat([labels, evidence[image]], dim=1)))
         assert_close(out.adjacency[image], attention, rtol=1e-5, atol=1e-5)
         for k in range(3):
-            logit = head.classifier.weight[k] @ layer_norm(nodes[k], head.norm)
+            node = layer_norm(nodes[k], head.norm)
+            assert_close(class_vectors[image, k], node, rtol=1e-5, atol=1e-5)
+            logit = head.classifier.weight[k] @ node
             expected = logit + head.classifier.bias[k]
             if without not in ("class_attention", "map_logits"):
                 expected = expected + maps[image, k].mean() + maps[image, k].max() / 2
@@ -152,3 +155,24 @@ def test_gradients_match_finite_differences(name, options):
     head = randomised(create_head(name, 3, 2, width=4, **options)).eval()
     features = torch.randn(1, 3, 2, 4, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(lambda x: head(x).logits, features)
+
+
+@pytest.mark.parametrize("name", ["add_gcn", "mladg", "ml_gcn"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("classes", [3, 30])
+def test_gradients_have_their_parameters_strides(name, layout, classes):
+    """DDP warns of any other, and copies it at every step."""
+    stages = [torch.randn(2, 6, side, side).to(memory_format=layout) for side in (8, 7, 4)]
+    head = create_head(name, [6, 6, 6] if name == "mladg" else 6, classes).to(memory_format=layout)
+    head(stages if name == "mladg" else stages[-1]).logits.sum().backward()
+    assert not [key for key, p in head.named_parameters() if p.grad.stride() != p.stride()]
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_of_mladg_suits_other_sizes():
+    def stages(batch, *sides):
+        return [torch.randn(batch, 6, side, side, dtype=torch.float64) for side in sides]
+
+    head = randomised(create_head("mladg", [6, 6], 3)).eval()
+    traced, other = torch.jit.trace(head, [stages(2, 8, 4)]), stages(3, 9, 5)
+    assert_close(tuple(traced(other)), tuple(head(other)))

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from mlcls.layers import GraphAttention
+from mlcls.labels import cooccurrence_graph, fuse_graphs
+from mlcls.layers import DynamicGraphConv, GraphAttention
 from tests.support import lrelu, randomised
 
 both_versions = pytest.mark.parametrize("v2", [False, True])
@@ -56,6 +57,42 @@ def test_gradients_are_right_for_nodes_and_finite_for_a_learnt_graph(v2):
     assert graph.grad.any()
 
 
+def test_the_log_of_a_graph_serves_in_its_place():
+    (layer, nodes, graph), loops = example(v2=False), torch.eye(4)
+    for given_graph in (graph + loops, graph[0] + loops):
+        assert_close(layer(nodes, log_graph=given_graph.log()), layer(nodes, given_graph))
+    with pytest.raises(TypeError, match="got both"):
+        layer(nodes, graph, log_graph=graph)
+
+
+def test_a_fixed_graph_fused_with_a_dynamic_one_trains_the_dynamic_one():
+    # Class 2 never occurs, and so is the only sender that the first image's graph allows.
+    known = cooccurrence_graph(torch.tensor([[1, 1, 0], [1, 0, 0]])).double()
+    dynamic, layer = randomised(DynamicGraphConv(5, 3)), randomised(GraphAttention(5))
+    nodes = torch.randn(2, 3, 5, dtype=torch.float64, requires_grad=True)
+    logits = torch.tensor([[-1e4, -1e4, 0], [1, 2, 3]], dtype=torch.float64)
+
+    def attend(nodes):
+        return layer(nodes, fuse_graphs(known, dynamic(nodes, logits)[1]))
+
+    with torch.autograd.set_detect_anomaly(True):
+        out, attention = attend(nodes)
+        out.square().sum().backward()
+    assert (attention[0, 0] > 0).tolist() == [[0, 1, 1], [1, 0, 1], [0, 0, 1]]
+    assert dynamic.edges.weight.grad.any()
+    assert torch.autograd.gradcheck(attend, nodes)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_an_overflow_in_one_images_graph_reaches_its_output_alone(value):
+    layer, nodes, graph = example(v2=False)
+    graph[0, 0, 1] = value
+    for given_graph in (graph, fuse_graphs(torch.ones(4, 4), graph)):
+        out, _ = layer(nodes, given_graph)
+        assert out[0, 0].isnan().all()
+        assert out[1].isfinite().all()
+
+
 @given(order=st.permutations(range(4)), v2=st.booleans(), factor=st.floats(0.01, 100))
 def test_reordering_nodes_or_scaling_the_graph_changes_nothing(order, v2, factor):
     layer, nodes, graph = example(v2)
@@ -79,3 +116,11 @@ def test_bad_input_is_refused():
             layer(nodes, torch.full((4, 4), value))
     with pytest.raises(ValueError, match="num_heads=3"):
         GraphAttention(8, num_heads=3)
+
+
+@both_versions
+@pytest.mark.parametrize("num_heads", [1, 2])
+def test_gradients_have_their_parameters_strides(v2, num_heads):
+    layer = GraphAttention(8, num_heads=num_heads, v2=v2)
+    layer(torch.randn(2, 4, 8))[0].sum().backward()
+    assert not [key for key, p in layer.named_parameters() if p.grad.stride() != p.stride()]

@@ -5,8 +5,27 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from mlcls.layers import DynamicGraphConv, StaticGraphConv
+from mlcls.layers import DynamicGraphConv, GraphConv, StaticGraphConv
 from tests.support import lrelu, randomised
+
+
+@pytest.mark.parametrize("width", [2, 7])
+def test_plain_matches_a_loop_with_and_without_a_batch(width):
+    layer, nodes = randomised(GraphConv(5, width)), torch.randn(2, 3, 5, dtype=torch.float64)
+    graph = torch.rand(2, 3, 3, dtype=torch.float64)
+    out = layer(nodes, graph)
+    for image, i in itertools.product(range(2), range(3)):
+        messages = [graph[image, i, j] * (layer.weight @ nodes[image, j]) for j in range(3)]
+        assert_close(out[image, i], sum(messages))
+    assert_close(layer(nodes, graph[1])[1], out[1])
+    assert_close(layer(nodes[1], graph)[1], out[1])
+    assert_close(layer(nodes[1], graph[1]), out[1])
+    assert_close(layer(nodes, torch.eye(3, dtype=torch.bool)), nodes @ layer.weight.T)
+    assert torch.autograd.gradcheck(layer, (nodes.requires_grad_(), graph.requires_grad_()))
+    with pytest.raises(ValueError, match=r"graph of shape \(2, 3, 3\), got \(1, 3, 3\)"):
+        layer(nodes, graph[:1])
+    with pytest.raises(ValueError, match=r"nodes of shape \(B, K, 5\)"):
+        layer(nodes.mT, graph)
 
 
 def test_static_rows_receive():

@@ -23,6 +23,7 @@ def nodes(batch):
 LAYERS = {
     "ClassActivationMap": ((16, 5), {}, lambda b: [features(b)]),
     "SemanticAttention": ((16, 8), {}, lambda b: [features(b), torch.randn(b, 5, 32, 32)]),
+    "GraphConv": ((16, 8), {}, lambda b: [nodes(b), torch.rand(b, 5, 5)]),
     "StaticGraphConv": ((16, 5), {}, lambda b: [nodes(b)]),
     "DynamicGraphConv": ((16, 5), {}, lambda b: [nodes(b)]),
     "GraphAttention": ((16,), {"num_heads": 2}, lambda b: [nodes(b), torch.rand(b, 5, 5).round()]),
