@@ -8,6 +8,7 @@ from mlcls.layers.fused_attention import FusedAttention
 from mlcls.layers.graph_attention import GraphAttention
 from mlcls.layers.graph_conv import DynamicGraphConv, GraphConv, StaticGraphConv
 from mlcls.layers.interventional_attention import BilinearAttentionPool, InterventionalAttention
+from mlcls.layers.label_rules import LabelRules
 from mlcls.layers.multi_level_attention import MultiLevelAttention
 from mlcls.layers.semantic_attention import SemanticAttention
 
@@ -23,6 +24,7 @@ __all__ = [
     "GraphConv",
     "InterventionalAttention",
     "LabelGuidedAttention",
+    "LabelRules",
     "MultiLevelAttention",
     "SemanticAttention",
     "StaticGraphConv",

@@ -36,6 +36,11 @@ LAYERS = {
     "FusedAttention": ((16,), {}, lambda b: [features(b)]),
     "BilinearAttentionPool": ((), {}, lambda b: [features(b), torch.rand(b, 4, 32, 32)]),
     "InterventionalAttention": ((16, 4), {"intervention": "reverse"}, lambda b: [features(b)]),
+    "LabelRules": (
+        (list("abcdef"),),
+        {"implies": {"a": "c", "e": "a", "c": "f"}, "one_of": [["a", "b"], ["c", "d"]]},
+        lambda b: [5 * torch.randn(b, 6)],
+    ),
 }
 every_layer = pytest.mark.parametrize("name", LAYERS)
 
