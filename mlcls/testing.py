@@ -1,4 +1,4 @@
-"""The contract that every head keeps, as a function to call from your own tests."""
+"""The contracts of heads and of view transforms, as functions to call from your own tests."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from warnings import catch_warnings, simplefilter
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
@@ -17,8 +18,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from mlcls.heads import select_classes
 from mlcls.heads.registry import Recipe, create_head, registration, sample_features
 from mlcls.model import Classifier
+from mlcls.transforms.base import ViewTransform, check_images, check_transform
 
-__all__ = ["check_head"]
+__all__ = ["check_head", "check_view_transform"]
 
 _BATCH, _GRID = 3, (4, 6)
 
@@ -316,4 +318,101 @@ _PROMISES: dict[str, Callable[[_Trial], object]] = {
     "it saves and loads": _saves,
     "it transfers to other classes": _transfers,
     "its class_axes, if any, reorder its classes": _declares_its_class_axes,
+}
+
+
+def check_view_transform(transform: ViewTransform, images: Tensor | None = None) -> None:
+    """Check that a transform moves maps as it moves images, which the consistency loss relies on.
+
+    Args:
+        transform: An instance of your subclass.
+        images: A batch like yours, of which only the shape and the device count. By default, two
+            images of 96 × 144 pixels on the CPU. Maps get an eighth of each side.
+
+    Raises:
+        AssertionError: With the first promise that the transform breaks, and how.
+
+    Examples:
+        >>> from mlcls.transforms import ViewTransform
+        >>> class Brighter(ViewTransform):
+        ...     def forward(self, images):
+        ...         return 1.2 * images
+        >>> check_view_transform(Brighter())
+        Traceback (most recent call last):
+        AssertionError: Brighter breaks the promise that it moves the values of maps, and ...
+    """
+    check_transform(transform)
+    images = torch.empty(2, 3, 96, 144, device="cpu") if images is None else images
+    check_images(images)
+    batch, _, height, width = images.shape
+    draws = torch.Generator().manual_seed(0)
+    image, maps = (
+        torch.rand(batch, 3, *sides, generator=draws, device="cpu").to(images.device)
+        for sides in ((height, width), (max(height // 8, 1), max(width // 8, 1)))
+    )
+    for promise, check in _VIEW_PROMISES.items():
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                check(transform, image.clone(), maps.clone())
+        except Exception as error:
+            name = type(transform).__name__
+            raise AssertionError(f"{name} breaks the promise that {promise}: {error}") from error
+
+
+def _leaves_its_input(transform: ViewTransform, images: Tensor, maps: Tensor) -> None:
+    for apply, given in ((transform, images), (transform.on_maps, maps)):
+        apply(copy := given.clone())
+        _require(copy.equal(given), "it works in place")
+
+
+def _draws_nothing(transform: ViewTransform, images: Tensor, maps: Tensor) -> None:
+    fix = "draw once for each batch, outside forward, as RandomAffine.draw and AffineWarp do"
+    state, view, moved = torch.get_rng_state(), transform(images), transform.on_maps(maps)
+    _require(state.equal(torch.get_rng_state()), f"it draws random numbers; {fix}")
+    for _ in range(30):  # for other generators, and effects that are applied only now and then
+        same = transform(images).equal(view) and transform.on_maps(maps).equal(moved)
+        _require(same, f"two calls differ; {fix}")
+
+
+def _only_moves_values(transform: ViewTransform, images: Tensor, maps: Tensor) -> None:
+    fix = "change colours on the images alone, outside the transform"
+    _require(
+        not transform.on_maps(0 * maps).any(), f"zeros do not stay zeros; fill with 0, and {fix}"
+    )
+    shown = transform.mask(maps)
+    _require(shown.any(), f"no cell keeps its whole value, so the loss would always be 0; {fix}")
+    # Maps are logits of any size and sign, for any number of classes.
+    levels = maps.new_tensor([-20, -1, 0.5, 3, 20])[:, None, None]
+    moved = transform.on_maps(levels + 10 * maps[:, :1])
+    gap = (moved - levels - 10 * transform.on_maps(maps[:, :1])) * shown
+    _require(gap.abs().max() < 0.05, f"a value changes by {gap.abs().max():.2g}; {fix}")
+
+
+def _moves_maps_with_images(transform: ViewTransform, images: Tensor, maps: Tensor) -> None:
+    # An image that holds each pixel's own position shows where the transform took it from.
+    y, x = (torch.linspace(0, 1, side, device=images.device) for side in images.shape[2:])
+    places = torch.stack(torch.broadcast_tensors(y[:, None], x, x.new_ones(1))).expand_as(images)
+    small = F.adaptive_avg_pool2d(places, maps.shape[2:])
+    moved = transform.on_maps(small)
+    seen = F.adaptive_avg_pool2d(transform(places.clone()), moved.shape[2:])
+    shown = transform.mask(small)[:, 0] & ((seen[:, 2] - 1).abs() < 0.01)
+    _require(shown.any(), "it changes the images' colours, or shows other regions than on maps")
+    cells = (moved - seen).movedim(1, -1)[shown][:, :2].abs().mean(0) * x.new_tensor(maps.shape[2:])
+    _require(
+        cells.max() < 0.5,
+        f"they end {cells.max():.1f} cells apart; measure lengths as fractions of the sides, not "
+        "in pixels, and change colours outside the transform",
+    )
+
+
+def _passes_gradients(transform: ViewTransform, images: Tensor, maps: Tensor) -> None:
+    _require(transform.on_maps(maps.requires_grad_()).requires_grad, "it detaches the maps")
+
+
+_VIEW_PROMISES = {
+    "it leaves its input unchanged": _leaves_its_input,
+    "it does the same on every call": _draws_nothing,
+    "it moves the values of maps, and changes none": _only_moves_values,
+    "it moves an image and its maps alike": _moves_maps_with_images,
+    "gradients pass through it": _passes_gradients,
 }

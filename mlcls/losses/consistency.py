@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mlcls._checks import check_choice
 from mlcls.losses._base import Reduction, TargetLoss, checked_reduction, reduce
-from mlcls.transforms.base import ViewTransform, aligned_maps, check_transform
+from mlcls.transforms.base import ViewTransform, aligned_maps, area_mean, check_transform
 
 Distance = Literal["squared", "absolute"]
 
@@ -32,7 +32,8 @@ class AttentionConsistencyLoss(TargetLoss):
     over classes, the same balance is λ/K.
 
     Args:
-        transform: T, the transform that made the second view.
+        transform: T, the transform that made the second view. For an augmentation of your own,
+            describe its draw as an `AffineWarp`.
         distance: `"squared"`, as above, or `"absolute"`, the L1 distance.
         normalize: Compare ReLU(M) / max M in place of M, so that shrinking the maps gains nothing.
             Each view takes its maximum, of at least 1e-5, over the area that both show.
@@ -95,10 +96,10 @@ class AttentionConsistencyLoss(TargetLoss):
         expected, observed, share = aligned_maps(self.transform, maps, transformed_maps)
         if self.normalize:
             expected, observed = _normalized(expected, share), _normalized(observed, share)
-        gap = (expected - observed).abs()
-        return (share * (gap.square() if self.distance == "squared" else gap)).sum(2)
+        gap = expected - observed
+        return area_mean(gap.square() if self.distance == "squared" else gap.abs(), share)
 
 
-def _normalized(maps: Tensor, share: Tensor) -> Tensor:
-    shown = maps.relu() * (share > 0)
+def _normalized(maps: Tensor, share: Tensor | None) -> Tensor:
+    shown = maps.relu() if share is None else maps.relu() * (share > 0)
     return shown / shown.amax(2, keepdim=True).clamp_min(_SMALLEST_PEAK)

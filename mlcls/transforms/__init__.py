@@ -1,7 +1,12 @@
 """Views of a batch: transforms of images and their maps, crops guided by attention, and mixup."""
 
-from mlcls.transforms.affine import RandomAffine
-from mlcls.transforms.attention import attention_crop, attention_erase, mean_attention_crop
+from mlcls.transforms.affine import AffineWarp, RandomAffine
+from mlcls.transforms.attention import (
+    attention_crop,
+    attention_crop_and_erase,
+    attention_erase,
+    mean_attention_crop,
+)
 from mlcls.transforms.base import Compose, ViewTransform
 from mlcls.transforms.geometric import (
     HorizontalFlip,
@@ -14,6 +19,7 @@ from mlcls.transforms.geometric import (
 from mlcls.transforms.mixing import mixup
 
 __all__ = [
+    "AffineWarp",
     "Compose",
     "HorizontalFlip",
     "RandomAffine",
@@ -24,6 +30,7 @@ __all__ = [
     "VerticalFlip",
     "ViewTransform",
     "attention_crop",
+    "attention_crop_and_erase",
     "attention_erase",
     "mean_attention_crop",
     "mixup",

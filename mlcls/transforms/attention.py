@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 
 from mlcls._checks import check_shape
 from mlcls._precision import at_least_float32
-from mlcls.transforms._inputs import as_range, check_images, uniform
+from mlcls.transforms.base import as_range, centres, check_images, uniform
 
 Threshold = float | tuple[float, float]
 
@@ -30,7 +30,8 @@ def attention_crop(
 
     Args:
         images: `(B, C, H, W)`.
-        attention: `(B, M, h, w)`. Negative values count as zero.
+        attention: `(B, M, h, w)`, which may be class maps. Negative values count as zero. Where an
+            image's maps have no positive value at all, each is measured from its own minimum.
         threshold: The range from which each image draws θ, or one value.
         padding: The margin on each side of the box, as a fraction of the image's side.
         generator: The source of randomness, on any device. By default, torch's own.
@@ -49,16 +50,9 @@ def attention_crop(
         >>> crops.shape, boxes
         (torch.Size([1, 3, 40, 40]), tensor([[16,  6, 34, 24]]))
     """
-    if not 0 <= padding <= 1:
-        raise ValueError(
-            f"expected padding in [0, 1], got {padding!r}; it is a fraction of the image's side"
-        )
-    heat, theta = _draw(images, attention, threshold, generator)
-    left, right = _extent(heat.amax(1), theta, padding)
-    top, bottom = _extent(heat.amax(2), theta, padding)
-    boxes = torch.stack([left, top, right, bottom], dim=1)
-    crops = _resized_crops(images.detach(), boxes)
-    return (crops, boxes) if return_boxes else crops
+    heat = _drawn_map(images, attention, generator)
+    crops, box = _crop(images, heat, _drawn_threshold(threshold, images, generator), padding)
+    return (crops, torch.cat(box, dim=1)) if return_boxes else crops
 
 
 def mean_attention_crop(
@@ -76,7 +70,8 @@ def mean_attention_crop(
         torch.Size([2, 3, 64, 96])
     """
     _check(images, attention)
-    mean = at_least_float32(attention).clamp_min(0).mean(1, keepdim=True)
+    maps = at_least_float32(attention.detach())
+    mean = torch.where(_has_positive(maps), maps.relu(), maps).mean(1, keepdim=True)
     return attention_crop(images, mean, threshold=threshold, padding=padding)
 
 
@@ -107,74 +102,119 @@ def attention_erase(
         >>> attention_erase(torch.ones(1, 1, 1, 4), torch.tensor([[[[0.0, 9.0, 1.0, 0.0]]]]))
         tensor([[[[1., 0., 1., 1.]]]])
     """
-    heat, theta = _draw(images, attention, threshold, generator)
-    peak = heat.amax((1, 2))
-    level = torch.where(peak > 0, theta * peak, torch.inf)
-    kept = heat.lt_(level[:, None, None])[:, None]  # as floats, which multiply fastest
-    erased = images.detach() * kept.to(images.dtype)
+    heat = _drawn_map(images, attention, generator)
+    erased, kept = _erase(images, heat, _drawn_threshold(threshold, images, generator))
     return (erased, kept == 0) if return_masks else erased
+
+
+def attention_crop_and_erase(
+    images: Tensor,
+    attention: Tensor,
+    *,
+    crop_threshold: Threshold = (0.4, 0.6),
+    erase_threshold: Threshold = (0.2, 0.5),
+    padding: float = 0.1,
+    generator: Generator | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Both views of one drawn map, as the interventional paper has them: a part, and the rest.
+
+    Calling `attention_crop` and `attention_erase` draws a map for each, as WS-DAN and CAL do. The
+    arguments are theirs.
+
+    Returns:
+        The crops and the erased images, each `(B, C, H, W)`, without gradient.
+
+    Examples:
+        >>> import torch
+        >>> from mlcls.transforms import attention_crop_and_erase
+        >>> images, attention = torch.rand(2, 3, 64, 64), torch.rand(2, 32, 4, 4)
+        >>> torch.cat(attention_crop_and_erase(images, attention)).shape
+        torch.Size([4, 3, 64, 64])
+    """
+    heat = _drawn_map(images, attention, generator)
+    crops, _ = _crop(images, heat, _drawn_threshold(crop_threshold, images, generator), padding)
+    erased, _ = _erase(images, heat, _drawn_threshold(erase_threshold, images, generator))
+    return crops, erased
 
 
 def _check(images: Tensor, attention: Tensor) -> None:
     check_images(images)
-    hint = "pass the head's `attention` for these images"
+    hint = "pass the head's `attention` or `maps` for these images"
     check_shape("attention", attention, images.shape[0], "M", "h", "w", hint=hint)
 
 
-def _draw(
-    images: Tensor, attention: Tensor, threshold: Threshold, generator: Generator | None
-) -> tuple[Tensor, Tensor]:
-    """For each image, one map at the image's size, (B, H, W), and its θ, (B,)."""
+def _has_positive(maps: Tensor) -> Tensor:
+    return maps.amax((1, 2, 3), keepdim=True) > 0
+
+
+def _drawn_map(images: Tensor, attention: Tensor, generator: Generator | None) -> Tensor:
+    """One map for each image, at its size and nowhere negative: (B, H, W)."""
     _check(images, attention)
+    maps = at_least_float32(attention.detach())
+    maps = (maps - maps.amin((2, 3), keepdim=True).masked_fill_(_has_positive(maps), 0)).relu_()
+    cumulative = maps.sum((2, 3)).sqrt().cumsum(1)
+    total = cumulative[:, -1:]
+    if maps.shape[1] > 1:
+        # By the inverse distribution function, since torch.multinomial refuses all-zero weights.
+        chosen = (cumulative[:, :-1] <= uniform(0, 1, images, generator)[:, None] * total).sum(1)
+        maps = maps.gather(1, chosen[:, None, None, None].expand(-1, 1, *maps.shape[2:]))
+    # An overflow under a gradient scaler must not stop the run: such an image is left alone.
+    maps = torch.where(total[..., None, None] < torch.inf, maps, 0)
+    return F.interpolate(maps, images.shape[2:], mode="bilinear")[:, 0]
+
+
+def _drawn_threshold(threshold: Threshold, images: Tensor, generator: Generator | None) -> Tensor:
+    """Each image's θ, as (B, 1)."""
     bounds = as_range(threshold)
     if len(bounds) != 2 or not 0 <= bounds[0] <= bounds[1] <= 1:
         raise ValueError(
             f"expected threshold in [0, 1], or a range (low, high) within it, got {threshold!r}; "
             "it is a fraction of the map's maximum"
         )
-    maps = at_least_float32(attention.detach()).clamp_min(0)
-    # An overflow under a gradient scaler must not stop the run: such an image is left alone.
-    maps = torch.where(maps.sum((1, 2, 3), keepdim=True).isfinite(), maps, 0)
-    if maps.shape[1] > 1:
-        # By the inverse distribution function, since torch.multinomial refuses all-zero weights.
-        cumulative = maps.sum((2, 3)).sqrt().cumsum(1)
-        point = uniform(0, 1, images, generator)[:, None] * cumulative[:, -1:]
-        chosen = (cumulative[:, :-1] <= point).sum(1)
-        maps = maps.gather(1, chosen[:, None, None, None].expand(-1, 1, *maps.shape[2:]))
-    heat = F.interpolate(maps, images.shape[2:], mode="bilinear")[:, 0]
-    return heat, uniform(bounds[0], bounds[1], images, generator)
+    return uniform(bounds[0], bounds[1], images, generator)[:, None]
+
+
+def _erase(images: Tensor, heat: Tensor, theta: Tensor) -> tuple[Tensor, Tensor]:
+    """The erased images, and 1 where a pixel is kept. This uses up `heat`."""
+    peak = heat.amax((1, 2))[:, None]
+    level = (theta * peak).masked_fill_(peak == 0, torch.inf)
+    kept = heat.lt_(level[..., None])[:, None]  # as floats, which multiply fastest
+    return images.detach() * kept.to(images.dtype), kept
+
+
+def _crop(
+    images: Tensor, heat: Tensor, theta: Tensor, padding: float
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Each box, enlarged as `F.interpolate` would, and its four sides, each (B, 1)."""
+    if not 0 <= padding <= 1:
+        raise ValueError(
+            f"expected padding in [0, 1], got {padding!r}; it is a fraction of the image's side"
+        )
+    wide = at_least_float32(images.detach())
+    left, right = _extent(heat.amax(1), theta, padding)
+    top, bottom = _extent(heat.amax(2), theta, padding)
+    width, height = right - left, bottom - top
+    x = _positions(left, width, centres(images.shape[3], wide))
+    y = _positions(top, height, centres(images.shape[2], wide))
+    grid = torch.stack(torch.broadcast_tensors(x[:, None], y[:, :, None]), dim=-1)
+    crops = F.grid_sample(wide, grid, align_corners=False).to(images.dtype)
+    # Sampling rounds the positions, but a box around the whole image must give it back exactly.
+    # This also restores the images' memory format.
+    whole = width * height == images.shape[2] * images.shape[3]
+    return torch.where(whole[..., None, None], images.detach(), crops), (left, top, right, bottom)
 
 
 def _extent(profile: Tensor, theta: Tensor, padding: float) -> tuple[Tensor, Tensor]:
     """The padded span in which a map's maxima along one axis, (B, size), reach θ·max."""
     size = profile.shape[1]
-    inside = profile >= theta[:, None] * profile.amax(1, keepdim=True)
-    position = torch.arange(size, device=profile.device)
-    start = torch.where(inside, position, size).amin(1)
-    stop = torch.where(inside, position + 1, 0).amax(1)
+    peak, at_peak = profile.max(1, keepdim=True)
+    inside = torch.arange(size, device=profile.device).where(profile >= theta * peak, at_peak)
+    first, last = inside.aminmax(dim=1, keepdim=True)
     margin = round(padding * size)
-    return (start - margin).clamp_min(0), (stop + margin).clamp_max(size)
+    return (first - margin).clamp_min(0), (last + (margin + 1)).clamp_max(size)
 
 
-def _resized_crops(images: Tensor, boxes: Tensor) -> Tensor:
-    """Each box, enlarged to the image's size as `F.interpolate` would, all on the device."""
-    wide = at_least_float32(images)
-    height, width = images.shape[2:]
-    left, top, right, bottom = boxes.to(wide.dtype).unbind(1)
-    x, y = _positions(left, right, width)[:, None], _positions(top, bottom, height)[:, :, None]
-    grid = torch.stack(torch.broadcast_tensors(x, y), dim=-1)
-    crops = F.grid_sample(wide, grid, align_corners=False)
-    # Sampling rounds the positions, but a box around the whole image must give it back exactly.
-    whole = (right - left == width) & (bottom - top == height)
-    crops.lerp_(wide, whole.to(wide.dtype)[:, None, None, None])
-    if images.is_contiguous(memory_format=torch.channels_last):
-        return crops.to(images.dtype, memory_format=torch.channels_last)
-    return crops.to(images.dtype)
-
-
-def _positions(start: Tensor, stop: Tensor, size: int) -> Tensor:
-    """Where each of `size` output pixels samples its box, from −1 to 1 across the image."""
-    start, stop = start[:, None], stop[:, None]
-    centres = (torch.arange(size, dtype=start.dtype, device=start.device) + 0.5) / size
-    pixels = (start + centres * (stop - start)).clamp(start + 0.5, stop - 0.5)
-    return 2 * pixels / size - 1
+def _positions(start: Tensor, length: Tensor, pixels: Tensor) -> Tensor:
+    """Where each output pixel samples its box. Both run from −1 to 1 across their image."""
+    in_box = (pixels * length).clamp(1 - length, length - 1)  # no further than its outer pixels
+    return (in_box + length).add(start, alpha=2) / pixels.shape[0] - 1

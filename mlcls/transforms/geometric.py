@@ -8,25 +8,24 @@ from torch import Tensor
 
 from mlcls._checks import check_shape, check_sizes
 from mlcls._precision import at_least_float32
-from mlcls.transforms._inputs import check_images
-from mlcls.transforms.base import ViewTransform
+from mlcls.transforms.base import ViewTransform, check_images
 
 
-class HorizontalFlip(ViewTransform):
+class HorizontalFlip(ViewTransform, fills=False):
     """Swap left and right, exactly."""
 
     def forward(self, images: Tensor) -> Tensor:
         return images.flip(-1)
 
 
-class VerticalFlip(ViewTransform):
+class VerticalFlip(ViewTransform, fills=False):
     """Swap top and bottom, exactly."""
 
     def forward(self, images: Tensor) -> Tensor:
         return images.flip(-2)
 
 
-class Rotate90(ViewTransform):
+class Rotate90(ViewTransform, fills=False):
     """Rotate by quarter turns, exactly. An odd number of them swaps height and width.
 
     Args:
@@ -55,7 +54,7 @@ class Rotate90(ViewTransform):
         return f"k={self.k}"
 
 
-class Scale(ViewTransform):
+class Scale(ViewTransform, fills=False):
     """Resize images, bilinearly and with antialiasing.
 
     Maps are not resampled. They cover the same scene at any resolution, and `squared_error`
@@ -98,7 +97,7 @@ class Scale(ViewTransform):
         return f"factor={self.factor:g}, multiple_of={self.multiple_of}"
 
 
-class Tile(ViewTransform):
+class Tile(ViewTransform, fills=False):
     """Cut each image into equal tiles, which the network then sees apart.
 
     Jo and Yu, "Puzzle-CAM", ICIP 2021. The batch grows: each image's tiles follow one another, in

@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 from mlcls._checks import check_shape
 from mlcls._precision import at_least_float32, to_device
 from mlcls._targets import check_ignore_index, split_targets
-from mlcls.transforms._inputs import check_images
+from mlcls.transforms.base import check_images
 
 
 def mixup(

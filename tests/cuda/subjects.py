@@ -22,8 +22,11 @@ from tests.layers import test_guarantees as layer_table
 
 # All that may break a rule, since torch has no other kernel. docs/guarantees.md lists them.
 EXCEPTIONS = {
-    "RandomAffine": {NONDETERMINISTIC: {"grid_sampler_2d_backward"}},
-    "consistency under RandomAffine": {NONDETERMINISTIC: {"grid_sampler_2d_backward"}},
+    **{
+        prefix + warp: {NONDETERMINISTIC: {"grid_sampler_2d_backward"}}
+        for prefix in ("", "consistency under ")
+        for warp in ("AffineWarp", "RandomAffine", "RandomAffine with options")
+    },
     # Only for a gradient that is to reach the images, which training does not ask for.
     "Scale": {NONDETERMINISTIC: {"_upsample_bilinear2d_aa_backward"}},
 }
@@ -44,6 +47,7 @@ EXAMPLES = {
     "positive_ratio": lambda: torch.rand(CLASSES),
     "transform": transforms.HorizontalFlip,
     "transforms": lambda: [transforms.VerticalFlip(), transforms.Rotate90()],
+    "theta": lambda: torch.tensor([[0.8, 0.1, 0.05], [-0.1, 0.9, 0]]),
     "factor": lambda: 0.75,
     "share": lambda: torch.tensor(0.1),
 }
@@ -53,6 +57,7 @@ OPTIONS = {
     "AsymmetricLoss": {"gamma_pos": 1, "gamma_neg": 0.5, "detach_focus": True},
     "AttentionConsistencyLoss": {"distance": "absolute", "normalize": True},
     "LabelCorrelationLoss": {"reduction": "mean"},
+    "RandomAffine": {"degrees": 10, "crop": (0.5, 1), "flip": 0.5},
     "Translate": {"right": 0.3, "down": 0.25},
 }
 

@@ -1,8 +1,6 @@
 import copy
 import math
 import pickle
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,8 +8,8 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torchvision.transforms import v2
 
-from mlcls.heads.registry import _HEADS
 from mlcls.losses import AttentionConsistencyLoss
 from mlcls.transforms import (
     Compose,
@@ -264,7 +262,7 @@ def test_one_compiled_graph_serves_every_batch_size_and_draw():
     [
         (RandomAffine(degrees=10), r"draw\(images\)"),
         (HorizontalFlip, "create an instance"),
-        (lambda images: images.flip(-1), "subclass"),
+        (v2.RandomAffine(10), r"got torchvision.*AffineWarp.from_boxes"),
     ],
 )
 def test_only_view_transforms_are_accepted(transform, message):
@@ -292,9 +290,12 @@ def test_bad_input_is_explained():
         AttentionConsistencyLoss(FLIP, ignore_index=0)
 
 
-def test_the_manual_names_every_head_that_can_detach_its_weights():
-    page = Path(__file__).parents[2] / "docs/methods/attention-consistency.md"
-    sentence = page.read_text(encoding="utf-8").split("have the option:")[1].split(".")[0]
-    ours = {name: head for name, head in _HEADS.items() if head.cls.__module__.startswith("mlcls")}
-    able = {name for name, head in ours.items() if "detach_weight" in head.defaults}
-    assert set(re.findall(r"`(\w+)`", sentence)) == able
+def test_a_subclass_of_a_flip_that_fills_is_masked():
+    class FlipAndShift(HorizontalFlip):
+        def forward(self, images):
+            return F.pad(super().forward(images), (1, -1))
+
+    maps, other = torch.randn(2, 2, 3, 4, 4)
+    for transform in FlipAndShift(), Compose([FlipAndShift(), Scale(1)]):
+        loss = AttentionConsistencyLoss(transform)(maps, other)
+        assert_close(loss, F.mse_loss(maps.flip(-1)[..., :3], other[..., 1:]))

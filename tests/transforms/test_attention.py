@@ -5,7 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from mlcls.transforms import attention_crop, attention_erase, mean_attention_crop
+from mlcls.transforms import (
+    attention_crop,
+    attention_crop_and_erase,
+    attention_erase,
+    mean_attention_crop,
+)
 from tests.support import no_host_reads
 
 VIEWS = [attention_crop, attention_erase, mean_attention_crop]
@@ -88,13 +93,41 @@ def test_each_image_draws_its_own_threshold_from_the_papers_range():
 
 
 @pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("value", [0.0, -1.0, torch.nan, torch.inf])
+@pytest.mark.parametrize("value", [0.0, -torch.inf, torch.nan, torch.inf])
 def test_empty_or_overflowed_attention_leaves_only_that_image_unchanged(view, value):
     images, attention = torch.randn(2, 3, 37, 53), torch.zeros(2, 3, 5, 7)
     attention[0, 1, 2, 2], attention[1, :, 2, 2] = value, 1
     result = view(images, attention)
     assert torch.equal(result[0], images[0])
     assert not torch.equal(result[1], images[1])
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_maps_without_a_positive_value_are_measured_from_their_minimum(view):
+    images, attention = torch.randn(3, 3, 40, 56), torch.zeros(3, 2, 5, 7)
+    attention[:2, 0, 1, 2], attention[:2, 1, 3, 4] = 1, 2
+    maps = attention - torch.tensor([3.0, 8.0])[:, None, None]  # each class has its own bias
+    maps[1] = attention[1].where(attention[1] > 0, -5)  # Beside evidence, negatives count as zero.
+    torch.manual_seed(1)
+    expected = view(images, attention)
+    torch.manual_seed(1)
+    assert torch.equal(view(images, maps), expected)
+    assert [*map(torch.equal, expected, images)] == [False, False, True]
+
+
+def test_one_map_guides_both_the_crop_and_the_erasing():
+    images, attention = (
+        torch.rand(32, 1, 8, 8) + 1,
+        torch.eye(4).view(1, 4, 2, 2).repeat(32, 1, 1, 1),
+    )
+    crops, erased = attention_crop_and_erase(
+        images, attention, crop_threshold=0.5, erase_threshold=0.3
+    )
+    parts = F.avg_pool2d(erased, 4).flatten(1).argmin(1)
+    assert set(parts.tolist()) == {0, 1, 2, 3}
+    for image, part, crop, rest in zip(images, parts, crops, erased, strict=True):
+        assert_close(crop, literal_crop(image, attention[0, part], 0.5, 0.1)[0])
+        assert torch.equal(rest, image * (enlarged(attention[0, part], image) < 0.3))
 
 
 @pytest.mark.parametrize("view", [attention_crop, attention_erase])
