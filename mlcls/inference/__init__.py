@@ -6,7 +6,7 @@ from mlcls.inference._encoding import Features, encode
 from mlcls.inference._export import export_onnx
 from mlcls.inference._fingerprint import Fingerprint
 from mlcls.inference._locating import locate
-from mlcls.inference._predicting import predict, predict_logits
+from mlcls.inference._predicting import Prediction, predict_logits, predict_stream
 
 __all__ = [
     "Batches",
@@ -14,9 +14,10 @@ __all__ = [
     "Features",
     "Fingerprint",
     "OnError",
+    "Prediction",
     "encode",
     "export_onnx",
     "locate",
-    "predict",
     "predict_logits",
+    "predict_stream",
 ]

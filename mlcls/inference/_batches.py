@@ -1,29 +1,29 @@
 """The one loop that takes photos through a model."""
 
-import os
 import warnings
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 from operator import length_hint
 from typing import Literal, TypeVar
 
+import numpy as np
 import torch
-from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from mlcls._checks import check_choice, check_sizes
 from mlcls._precision import to_device
-from mlcls.backbone import Backbone
-from mlcls.backbone.probing import evaluating
+from mlcls.inference._passes import Passes
+from mlcls.inference._workers import Reading, read_ahead
 from mlcls.photos import Framed, Photo, Preprocessing
 
 T = TypeVar("T")
 OnError = Literal["raise", "skip"] | Callable[[Photo, OSError], object]
-# A photo as the caller knows it, and its pixels or the reason why there are none.
-_Reading = tuple[Photo, "Future[Framed | OSError] | Framed | OSError"]
+# Starts on a batch's (B, V, H, W, C) uint8 views, and returns what waits for each photo's result.
+Work = Callable[[Tensor, list[Framed]], Callable[[], Iterable[T]]]
 
 
 @dataclass(frozen=True)
@@ -32,92 +32,104 @@ class Batches:
 
     photos: Iterable[Photo]
     preprocessing: Preprocessing
-    batch_size: int | None
-    progress: bool
+    batch_size: int | None = None
+    workers: int | None = None
+    amp: bool = True
+    progress: bool = True
     on_error: OnError = "raise"
 
     def __post_init__(self) -> None:
         if self.batch_size is not None:
             check_sizes(batch_size=self.batch_size)
+        if self.workers not in (None, 0):
+            check_sizes(workers=self.workers)  # type: ignore[arg-type]
         if not callable(self.on_error):
             check_choice("on_error", self.on_error, ("raise", "skip"))
-        if isinstance(self.photos, str | os.PathLike | Image.Image):
+        if isinstance(self.photos, np.ndarray) and self.photos.dtype == np.uint8:
+            if self.photos.ndim != 4:
+                raise TypeError(
+                    "expected a list of photos or an array of shape (N, H, W, C), got one of "
+                    f"shape {self.photos.shape}; pass [photo], or list(stack)"
+                )
+        elif isinstance(self.photos, Photo) and not isinstance(self.photos, np.ndarray):
             raise TypeError(
                 "expected a list of photos, got a single one or a folder; pass [photo], or "
                 "sorted(Path(folder).glob('*.jpg'))"
             )
 
-    def run(
-        self, model: nn.Module, work: Callable[[Tensor, list[Framed]], Iterable[T]]
-    ) -> list[T | None]:
-        """What `work` makes of each photo in eval mode, or None for one that is skipped.
+    def passes(self, model: torch.nn.Module) -> Passes:
+        return Passes(model, self.preprocessing, self.batch_size, self.amp)
 
-        The next batch is read while the model runs.
+    def run(self, passes: Passes, work: Work[T]) -> Generator[T | None, None, None]:
+        """What `work` makes of each photo, or None for one that is skipped.
+
+        Workers read ahead, and a GPU is given the next batch before this one is waited for.
         """
-        weight = next(model.parameters(), torch.empty(0))
-        cores, on_cpu = _usable_cores(), weight.is_cpu
-        # A CPU is faster on small batches, whose activations fit into memory that it can reuse.
-        size = self.batch_size or (min(max(8, cores), 32) if on_cpu else 32)
-        # Its convolutions are faster channels-last, which a user's own trunk may not take.
-        channels_last = on_cpu and any(isinstance(part, Backbone) for part in model.modules())
-        layout = torch.channels_last if channels_last else torch.contiguous_format
-        remaining, results = iter(self.photos), list[T | None]()
-        with (
-            self.progress_bar() as bar,
-            ThreadPoolExecutor(cores) as readers,
-            evaluating(model),
-            torch.no_grad(),
-        ):
+        device, tiles = passes.device, self.preprocessing.tiles
+        size = max(1, passes.size // (1 if tiles == 1 else 1 + tiles**2))
+        size = min(size, len(self.photos) or 1) if isinstance(self.photos, Sequence) else size
+        reader = read_ahead(
+            self.photos, self.preprocessing, self.workers, size, device.type != "cpu"
+        )
+        started = deque[tuple[list[Reading], Callable[[], Iterable[T]]]]()
 
-            def start_batch() -> list[_Reading]:
-                return [self._start(photo, readers) for photo in islice(remaining, size)]
+        def oldest() -> Iterator[T | None]:
+            batch, wait = started.popleft()
+            results = iter(wait())
+            bar.update(len(batch))
+            for reading in batch:
+                if isinstance(reading, Framed):
+                    yield next(results)
+                else:
+                    self.report(*reading)
+                    yield None
 
-            reading = start_batch()
-            while batch := [self._finish(*photo) for photo in reading]:
-                reading = start_batch()
-                readable = [photo for photo in batch if photo is not None]
-                done = iter(
-                    work(self._images(readable, weight, layout), readable) if readable else ()
-                )
-                results += [None if photo is None else next(done) for photo in batch]
-                bar.update(len(batch))
-        return results
+        with self.progress_bar() as bar, closing(reader):
+            while (gathered := self._gather(islice(reader, size), size, device))[0]:
+                batch, views = gathered
+                readable = [reading for reading in batch if isinstance(reading, Framed)]
+                started.append((batch, work(views, readable) if readable else tuple))
+                if len(started) > passes.in_flight:
+                    yield from oldest()
+            while started:
+                yield from oldest()
 
     def progress_bar(self) -> tqdm:
         total = length_hint(self.photos) or None
-        return tqdm(total=total, unit=" photos", disable=not self.progress)
+        return tqdm(total=total, unit=" images", disable=not self.progress)
 
-    def _start(self, photo: Photo, readers: ThreadPoolExecutor) -> _Reading:
-        if not isinstance(photo, Image.Image):
-            return photo, readers.submit(self._frame, photo)
-        # Now, since a generator may close the image once it moves on, and then it can be freed.
-        framed = self._frame(photo)
-        return photo if isinstance(framed, OSError) else "", framed
-
-    def _frame(self, photo: Photo) -> Framed | OSError:
-        try:
-            return self.preprocessing.frame(photo)
-        except OSError as error:
-            return error
-
-    def _finish(self, photo: Photo, reading: "Future | Framed | OSError") -> Framed | None:
-        result = reading.result() if isinstance(reading, Future) else reading
-        if not isinstance(result, OSError):
-            return result
+    def report(self, photo: Photo, error: OSError) -> None:
+        """Do what `on_error` says about a photo that cannot be read."""
         if self.on_error == "raise":
-            raise result
+            raise error
         if callable(self.on_error):
-            self.on_error(photo, result)
+            self.on_error(photo, error)
         else:
-            warnings.warn(f"skipped a photo: {result}", stacklevel=1)
-        return None
+            warnings.warn(f"skipped a photo: {error}", stacklevel=1)
 
-    def _images(self, photos: list[Framed], weight: Tensor, layout: torch.memory_format) -> Tensor:
-        """Bytes are a quarter of the size of floats, so they are normalised on arrival."""
-        pixels = torch.stack([photo.pixels for photo in photos])
-        pixels = to_device(pixels.pin_memory() if weight.is_cuda else pixels, weight.device)
-        return self.preprocessing.normalize(pixels).to(weight.dtype, memory_format=layout)
+    def refuse_tiles(self, method: str, reason: str) -> None:
+        if self.preprocessing.tiles > 1:
+            raise ValueError(
+                f"expected a model without tiles, since {reason}, got tiles="
+                f"{self.preprocessing.tiles}; set model.tiles = 1 for {method}, and back afterwards"
+            )
 
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    def _gather(
+        self, readings: Iterator[Reading], size: int, device: torch.device
+    ) -> tuple[list[Reading], Tensor]:
+        """Bytes are a quarter of the size of floats, so they travel, and windows are cut there."""
+        pinned = device.type == "cuda"
+        parts = [
+            torch.empty(size, *shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+            for shape in self.preprocessing.shapes
+        ]
+        batch, count, arrays = [], 0, [part.numpy() for part in parts]
+        for reading in readings:
+            batch.append(reading)
+            if isinstance(reading, Framed):
+                for array, pixels in zip(arrays, reading.parts, strict=True):
+                    array[count] = pixels.numpy()  # torch's copy would wake a thread on each core.
+                count += 1
+        whole, *enlarged = (to_device(part[:count], device) for part in parts)
+        views = [whole[:, None], *map(self.preprocessing.windows, enlarged)]
+        return batch, torch.cat(views, dim=1) if enlarged else views[0]

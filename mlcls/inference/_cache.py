@@ -30,40 +30,42 @@ _ACTIVE = ("_disable_adapters", "_active_adapter")
 
 @dataclass
 class Cache:
-    """One backbone's file. Hold its lock to call `open` or `append`."""
+    """One backbone's file. Hold its lock to call `repair` or `append`."""
 
     path: Path
     shapes: list[list[int]] = field(default_factory=list)
     is_list: bool = False
     offsets: dict[bytes, int] = field(default_factory=dict)
 
-    def open(self) -> None:
-        """Find the whole records, and cut off what a killed run left of another."""
-        with self.path.open("a+b") as file:
-            file.seek(0)
-            header, end = file.readline(), 0
-            if header.endswith(b"\n"):
-                (self.shapes, self.is_list), end = json.loads(header), len(header)
-                while end + self._record_size <= os.fstat(file.fileno()).st_size:
-                    file.seek(end + self._record_size - _DIGEST_SIZE)
-                    self.offsets[file.read(_DIGEST_SIZE)] = end
-                    end += self._record_size
-            file.truncate(end)
+    def scan(self) -> int:
+        """Find the whole records without writing anything, and return where they end."""
+        if not self.path.exists():
+            return 0
+        with self.path.open("rb") as file:
+            if not (header := file.readline()).endswith(b"\n"):
+                return 0
+            (self.shapes, self.is_list), end = json.loads(header), len(header)
+            while end + self._record_size <= os.fstat(file.fileno()).st_size:
+                file.seek(end + self._record_size - _DIGEST_SIZE)
+                self.offsets[file.read(_DIGEST_SIZE)] = end
+                end += self._record_size
+        return end
 
-    def append(self, digests: Sequence[bytes], stages: list[Tensor], is_list: bool) -> None:
-        rows = torch.cat([stage.half().flatten(1) for stage in stages], dim=1).cpu()
-        if not rows.isfinite().all():
-            raise ValueError(
-                "expected features within the range of float16, in which the cache holds them, got "
-                "larger ones or NaN; check the backbone's weights, or leave out cache"
-            )
+    def repair(self) -> None:
+        """Find what others have added, and cut off what a killed run left of a record."""
+        with self.path.open("ab") as file:
+            file.truncate(self.scan())
+
+    def append(self, digest: bytes, stages: Sequence[Tensor], is_list: bool) -> None:
+        """One photo's float16 features, unless those of an equal photo have just been added."""
+        if digest in self.offsets:
+            return
         with self.path.open("ab") as file:
             if not self.shapes:
-                self.shapes, self.is_list = [list(stage.shape[1:]) for stage in stages], is_list
+                self.shapes, self.is_list = [list(stage.shape) for stage in stages], is_list
                 file.write(json.dumps([self.shapes, is_list]).encode() + b"\n")
-            for digest, row in zip(digests, rows.numpy(), strict=True):
-                self.offsets[digest] = file.tell()
-                file.write(row.tobytes() + digest)
+            self.offsets[digest] = file.tell()
+            file.writelines([*(stage.numpy().data for stage in stages), digest])
 
     def read(self, digests: Sequence[bytes]) -> list[Tensor]:
         widths = [math.prod(shape) for shape in self.shapes]
@@ -82,10 +84,11 @@ class Cache:
         return 2 * sum(map(math.prod, self.shapes)) + _DIGEST_SIZE
 
 
-def digest_of_trunk(trunk: nn.Module, preprocessing: Preprocessing) -> str:
+def digest_of_trunk(trunk: nn.Module, preprocessing: Preprocessing, amp: bool) -> str:
     """Differs with any weight, layer, setting or hook, with the preprocessing and with autocast."""
     device = next(trunk.parameters(), torch.empty(0)).device.type
-    autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+    own = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+    autocast = torch.float16 if amp else own
     digest = hashlib.sha256(repr((preprocessing, READING_VERSION, autocast)).encode())
     for module in trunk.modules():
         settings = {
@@ -110,6 +113,8 @@ def digest_of_photo(photo: Photo, preprocessing: Preprocessing) -> bytes:
     """Of the contents, since a copy or an archive can keep a changed file's date and size."""
     if isinstance(photo, str | os.PathLike):
         return hashlib.sha256(Path(photo).read_bytes()).digest()
+    if isinstance(photo, bytes):
+        return hashlib.sha256(photo).digest()
     return hashlib.sha256(preprocessing.frame(photo).pixels.numpy().tobytes()).digest()
 
 

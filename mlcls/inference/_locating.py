@@ -1,6 +1,7 @@
 """From photos to the boxes of their labels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,18 +35,22 @@ def locate(
 ) -> list[Detections | None]:
     check_threshold(threshold)
     require_scipy()
+    batches.refuse_tiles("locate", "boxes come from the maps of the whole image")
+    passes = batches.passes(model)
 
-    def detect(images: Tensor, photos: list[Framed]) -> list[Detections]:
-        chosen = decisions.labels(classify(images), top_k)
-        classes = _padded_classes(chosen)
-        maps = localize.class_maps(model, images, classes=classes, scales=scales, flip=flip)
-        detections = []
-        for photo, image, labels, own_maps in zip(photos, images, chosen, maps, strict=True):
+    def maps_of(images: Tensor, classes: Tensor) -> list[Tensor]:
+        return [localize.class_maps(model, images, classes=classes, scales=scales, flip=flip)]
+
+    def detect(pixels: Tensor, photos: list[Framed]) -> Iterator[Detections]:
+        [logits] = passes.start(lambda images: [classify(images)], pixels)()
+        chosen = decisions.labels(logits, top_k)
+        [maps] = passes.start(maps_of, pixels, _padded_classes(chosen), to_host=False)()
+        rows = zip(photos, passes.images(pixels), chosen, maps, strict=True)
+        for photo, image, labels, own_maps in rows:
             found = _boxes(photo, image, own_maps[: len(labels)], labels, threshold, refine)
-            detections.append(found | {"names": [*map(decisions.name, found["labels"].tolist())]})
-        return detections
+            yield found | {"names": [*map(decisions.name, found["labels"].tolist())]}
 
-    return batches.run(model, detect)
+    return list(batches.run(passes, lambda views, photos: partial(detect, views[:, 0], photos)))
 
 
 def _padded_classes(decisions: list[list[tuple[int, float]]]) -> Tensor:

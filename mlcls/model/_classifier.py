@@ -1,7 +1,7 @@
 """A backbone joined to a head."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -219,18 +219,25 @@ class Classifier(nn.Module):
         *,
         cache: str | os.PathLike[str] | None = None,
         batch_size: int | None = None,
+        workers: int | None = None,
+        amp: bool = True,
         progress: bool = True,
+        on_error: OnError = "raise",
     ) -> inference.Features:
         """Run the backbone once, so that the head can train on `features[rows]`.
 
         Args:
-            photos: Paths or PIL images. They are read a batch at a time.
+            photos: As in `predict`.
             cache: A folder that keeps the features in float16, in place of memory. A later call
                 computes only what is missing for this backbone, size, preprocessing and photo.
-            batch_size: How many photos pass through the backbone at once, as in `predict`.
+            batch_size: As in `predict`.
+            workers: As in `predict`.
+            amp: As in `predict`.
             progress: Show a progress bar.
+            on_error: As in `predict`. A skipped image keeps its row, which is an error to read;
+                `features.readable` marks the others.
         """
-        batches = self._batches(photos, batch_size, progress)
+        batches = self._batches(photos, batch_size, workers, amp, progress, on_error)
         return inference.encode(self.backbone, self.head, batches, cache)
 
     def predict_logits(
@@ -238,6 +245,8 @@ class Classifier(nn.Module):
         photos: Iterable[Photo],
         *,
         batch_size: int | None = None,
+        workers: int | None = None,
+        amp: bool = True,
         progress: bool = True,
         on_error: OnError = "raise",
     ) -> Tensor:
@@ -245,7 +254,7 @@ class Classifier(nn.Module):
 
         A photo that is skipped gets a row of NaN.
         """
-        batches = self._batches(photos, batch_size, progress, on_error)
+        batches = self._batches(photos, batch_size, workers, amp, progress, on_error)
         count = _transfer.count_classes(self.head)
         return inference.predict_logits(self.logits_only(), batches, count)
 
@@ -255,6 +264,8 @@ class Classifier(nn.Module):
         *,
         top_k: int | None = None,
         batch_size: int | None = None,
+        workers: int | None = None,
+        amp: bool = True,
         progress: bool = True,
         on_error: OnError = "raise",
     ) -> list[list[tuple[str, float]] | None]:
@@ -264,11 +275,17 @@ class Classifier(nn.Module):
         probability is above one half. The model runs where it is, and keeps its mode.
 
         Args:
-            photos: Paths or PIL images. They are read a batch at a time.
+            photos: Paths, the bytes of files, PIL images or `(H, W, C)` uint8 arrays in RGB, from
+                a list or a generator.
             top_k: Consider only each photo's k highest logits. A single-label model names so
                 many classes, and one by default.
-            batch_size: How many photos pass through the model at once. The default is 32 on a
-                GPU, and on a CPU one for each core, from 8 to 32.
+            batch_size: How many images or tiles pass through the model at once. The default suits
+                the device and the image size. It is halved if a GPU runs out of memory.
+            workers: How many read the files: processes on Linux's main thread, and otherwise
+                threads. 0 reads them in the calling thread. The default is one for each core,
+                and starts processes only for a long list on a GPU.
+            amp: On CUDA, run in float16 autocast, unless yours is on. A batch that overflows is
+                done again in float32.
             progress: Show a progress bar.
             on_error: `"skip"` puts `None` in the place of a photo that cannot be read, and warns
                 of its name and the reason. A function skips it too, and is called with the photo
@@ -283,8 +300,31 @@ class Classifier(nn.Module):
             >>> model.predict([Image.new("RGB", (40, 30))], progress=False)
             [[('cat', ...)]]
         """
-        batches = self._batches(photos, batch_size, progress, on_error)
-        return inference.predict(self.logits_only(), self._current_decisions(), batches, top_k)
+        batches = self._batches(photos, batch_size, workers, amp, progress, on_error)
+        stream = inference.predict_stream(
+            self.logits_only(), self._current_decisions(), batches, top_k
+        )
+        return [None if prediction is None else prediction.labels for prediction in stream]
+
+    def predict_stream(
+        self,
+        photos: Iterable[Photo],
+        *,
+        top_k: int | None = None,
+        batch_size: int | None = None,
+        workers: int | None = None,
+        amp: bool = True,
+        progress: bool = True,
+        on_error: OnError = "raise",
+    ) -> Generator[inference.Prediction | None, None, None]:
+        """Each image's `labels` and all its `probabilities`, in order and in flat memory.
+
+        The arguments are those of `predict`, and a skipped image gives `None`. One set of workers
+        reads ahead until the stream ends or is closed.
+        """
+        batches = self._batches(photos, batch_size, workers, amp, progress, on_error)
+        decisions = self._current_decisions()
+        return inference.predict_stream(self.logits_only(), decisions, batches, top_k)
 
     def locate(
         self,
@@ -296,6 +336,8 @@ class Classifier(nn.Module):
         refine: bool = True,
         top_k: int | None = None,
         batch_size: int = 8,
+        workers: int | None = None,
+        amp: bool = True,
         progress: bool = True,
         on_error: OnError = "raise",
     ) -> list[dict[str, Any] | None]:
@@ -304,13 +346,15 @@ class Classifier(nn.Module):
         A label can have several boxes, or none if its map is nowhere positive. It needs SciPy.
 
         Args:
-            photos: Paths or PIL images. They are read a batch at a time.
+            photos: As in `predict`.
             threshold: The share of its peak that a map exceeds inside a box. Higher is tighter.
             scales: As in `mlcls.localize.class_maps`.
             flip: As in `mlcls.localize.class_maps`.
             refine: Snap the maps to the photo's edges, with `mlcls.localize.refine`.
             top_k: As in `predict`.
             batch_size: How many photos pass through the model at once.
+            workers: As in `predict`.
+            amp: As in `predict`.
             progress: Show a progress bar.
             on_error: As in `predict`.
 
@@ -326,7 +370,7 @@ class Classifier(nn.Module):
             >>> list(model.locate([Image.new("RGB", (40, 30))], progress=False)[0])
             ['boxes', 'labels', 'scores', 'names']
         """
-        batches = self._batches(photos, batch_size, progress, on_error)
+        batches = self._batches(photos, batch_size, workers, amp, progress, on_error)
         return inference.locate(
             self,
             self.logits_only(),
@@ -452,10 +496,8 @@ class Classifier(nn.Module):
             )
         return model.eval()
 
-    def _batches(
-        self, photos: Iterable[Photo], size: int | None, progress: bool, on_error: OnError = "raise"
-    ) -> Batches:
-        return Batches(photos, settled_preprocessing(self.backbone), size, progress, on_error)
+    def _batches(self, photos: Iterable[Photo], *options: Any) -> Batches:
+        return Batches(photos, settled_preprocessing(self.backbone), *options)
 
     def _decide(self, **changes: Any) -> None:
         self._decisions = _deciding.changed(self._decisions, self, changes)

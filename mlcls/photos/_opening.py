@@ -1,14 +1,18 @@
-"""From a path or a caller's image to a PIL image, decoded as late as possible."""
+"""From any kind of photo to a PIL image, decoded as late as possible."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Lock
 from typing import IO
 
-from PIL import Image, JpegImagePlugin, UnidentifiedImageError
+import numpy as np
+from PIL import Image, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
-Photo = str | os.PathLike[str] | Image.Image
+from mlcls.photos._samples import Tiff
+
+Photo = str | os.PathLike | bytes | bytearray | memoryview | Image.Image | np.ndarray
 
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 # A PIL image reads its file lazily, which two threads must not do at once.
@@ -18,24 +22,39 @@ _LOCKS = [Lock() for _ in range(61)]
 @contextmanager
 def opened(photo: Photo) -> Iterator[Image.Image]:
     """An undecoded image of our own, or the caller's decoded one. Errors within name the file."""
-    if not isinstance(photo, str | os.PathLike | Image.Image):
-        raise TypeError(
-            f"expected a path or a PIL image, got {type(photo).__name__}; for an array, use "
-            "Image.fromarray, and for prepared tensors, call the model itself"
-        )
+    _check_kind(photo)
     try:
         if isinstance(photo, Image.Image):
             with _LOCKS[id(photo) % len(_LOCKS)]:
                 yield _borrowed(photo)
-        else:
+        elif isinstance(photo, np.ndarray):
+            yield Image.fromarray(photo[..., 0] if photo.shape[2:] == (1,) else photo)
+        elif isinstance(photo, str | os.PathLike):
             # Given a path, Pillow maps a raw TIFF into memory, and scrambles a turned one.
             with open(photo, "rb") as file:
                 yield _open(file)
+        else:
+            yield _open(io.BytesIO(photo))
     except FileNotFoundError:
         raise
     except Exception as error:  # Pillow's decoders raise a dozen types for damaged files.
-        name = getattr(photo, "filename", None) or photo
-        raise OSError(f"cannot read the photo {name}: {error}") from error
+        reason = "there is not enough memory for it" if isinstance(error, MemoryError) else error
+        raise OSError(f"cannot read the photo {_name(photo)}: {reason}") from error
+
+
+def _check_kind(photo: object) -> None:
+    if not isinstance(photo, Photo):
+        raise TypeError(
+            "expected a path, the bytes of a file, a PIL image or a uint8 array, got "
+            f"{type(photo).__name__}; for prepared tensors, call the model itself"
+        )
+    if isinstance(photo, np.ndarray) and (
+        photo.dtype != np.uint8 or photo.ndim < 2 or photo.shape[2:] not in [(), (1,), (3,), (4,)]
+    ):
+        raise TypeError(
+            "expected a uint8 array of shape (H, W), (H, W, 3) in RGB or (H, W, 4) in RGBA, got "
+            f"{photo.dtype} of shape {photo.shape}; for more than 8 bits, use Image.fromarray"
+        )
 
 
 def check_pixels(width: int, height: int) -> None:
@@ -47,6 +66,14 @@ def check_pixels(width: int, height: int) -> None:
         )
 
 
+def _name(photo: Photo) -> object:
+    if isinstance(photo, np.ndarray):
+        return f"of shape {photo.shape}"
+    if isinstance(photo, bytes | bytearray | memoryview):
+        return f"of {len(photo):,} bytes"
+    return getattr(photo, "filename", None) or photo
+
+
 def _open(file: IO[bytes]) -> Image.Image:
     file.seek(0)
     start = file.read(12)
@@ -55,6 +82,10 @@ def _open(file: IO[bytes]) -> Image.Image:
         image = JpegImagePlugin.JpegImageFile(file)
         check_pixels(*image.size)
         return image
+    if start[:4] in TiffImagePlugin.PREFIXES:
+        tiff = Tiff(file)
+        check_pixels(*tiff.size)
+        return tiff
     Image.init()  # Otherwise a thread can miss a format that another is just registering.
     try:
         return Image.open(file)

@@ -1,7 +1,7 @@
 """How a photo becomes a model's input."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
@@ -18,8 +18,12 @@ from mlcls._checks import check_choice, check_sizes
 from mlcls.photos._opening import Photo
 from mlcls.photos._reading import ReadPhoto, Size
 
+Shape = tuple[int, int, int]
+
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
 MAX_SIDE, MAX_TILES = 8192, 16
+# The windows along a side add up to this many times its length, so two take 0.62 of it each.
+_COVER = 1.24
 
 
 class Framed(NamedTuple):
@@ -29,11 +33,18 @@ class Framed(NamedTuple):
         pixels: (H, W, C) uint8.
         size: The (height, width) of the upright photo.
         resized: The same after the resizing, before any crop or padding about the centre.
+        enlarged: With tiles, the same view at the size from which the windows are cut.
     """
 
     pixels: Tensor
     size: tuple[int, int]
     resized: tuple[int, int]
+    enlarged: Tensor | None = None
+
+    @property
+    def parts(self) -> list[Tensor]:
+        """Its tensors, in the order of `Preprocessing.shapes`."""
+        return [self.pixels] if self.enlarged is None else [self.pixels, self.enlarged]
 
 
 @dataclass(frozen=True)
@@ -106,6 +117,13 @@ class Preprocessing:
         colour = [round(255 * value) * (self.crop_mode == "border") for value in self.mean]
         return colour * (self.input_size[0] // len(colour))
 
+    @property
+    def shapes(self) -> list[Shape]:
+        """The (H, W, C) of a frame's pixels and, with tiles, of its enlarged ones."""
+        channels, height, width = self.input_size
+        zooms = [1] if self.tiles == 1 else [1, self.tiles / _COVER]
+        return [(round(zoom * height), round(zoom * width), channels) for zoom in zooms]
+
     def transform(self, augment: Callable[[Image.Image], Image.Image] | None = None) -> Compose:
         """From a photo to a `(C, H, W)` tensor. `augment` gets it upright, at its full size."""
         options: dict[str, Any] = {"mean": self.mean, "std": self.std, **self.resizing}
@@ -121,11 +139,20 @@ class Preprocessing:
 
     def frame(self, photo: Photo) -> Framed:
         """All but the normalisation, which `normalize` does for a batch on any device."""
-        resized, size = self._resized(photo)
-        sides = list(self.input_size[1:])
-        cropped = center_crop_or_pad(resized, sides, self.fill)  # type: ignore[arg-type]
-        pixels = torch.from_numpy(np.atleast_3d(np.array(cropped)))
-        return Framed(pixels, size[::-1], resized.size[::-1])
+        shapes = self.shapes
+        resized, size = self._resized(photo, shapes)
+        pixels, *enlarged = map(self._cropped, resized, shapes)
+        return Framed(pixels, size[::-1], resized[0].shape[:2], *enlarged)
+
+    def windows(self, enlarged: Tensor) -> Tensor:
+        """From `(B, H', W', C)` to the `(B, tiles², H, W, C)` overlapping windows, row by row."""
+        _, height, width = self.input_size
+        tops, lefts = (
+            [round(n * room / (self.tiles - 1)) for n in range(self.tiles)]
+            for room in (enlarged.shape[1] - height, enlarged.shape[2] - width)
+        )
+        cuts = [enlarged[:, y : y + height, x : x + width] for y in tops for x in lefts]
+        return torch.stack(cuts, dim=1)
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """From `(B, H, W, C)` uint8 to `(B, C, H, W)` float32."""
@@ -140,14 +167,22 @@ class Preprocessing:
     def _reader(self) -> ReadPhoto:
         return ReadPhoto(self.input_size[0], self.value_range)
 
-    def _resized(self, photo: Photo) -> tuple[Image.Image, Size]:
-        resample = Image.Resampling[self.interpolation.upper()]
-        return self._reader().resized(photo, self._size_for, resample)
+    def _resized(self, photo: Photo, shapes: Sequence[Shape]) -> tuple[list[np.ndarray], Size]:
+        def sizes_for(size: Size) -> list[Size]:
+            return [self._size_for(size, shape) for shape in shapes]
 
-    def _size_for(self, size: Size) -> Size:
+        return self._reader().resized(photo, sizes_for, self.interpolation)
+
+    def _cropped(self, resized: np.ndarray, shape: Shape) -> Tensor:
+        if resized.shape[:2] != shape[:2]:
+            picture = Image.fromarray(resized)
+            resized = np.array(center_crop_or_pad(picture, shape[:2], self.fill))  # type: ignore[arg-type]
+        return torch.from_numpy(np.atleast_3d(resized))
+
+    def _size_for(self, size: Size, shape: Shape) -> Size:
         """The (width, height) to which timm's steps resize a photo, rounded as they round."""
         share = self.crop_pct or DEFAULT_CROP_PCT
-        height, width = (math.floor(side / share) for side in self.input_size[1:])
+        height, width = (math.floor(side / share) for side in shape[:2])
         if self.crop_mode == "squash":
             return width, height
         if self.crop_mode != "border" and width == height:
@@ -166,7 +201,8 @@ class _Transform(Compose):
     def __call__(self, photo: Photo) -> Tensor:
         if self.transforms[:2] != self._first_steps:
             return super().__call__(photo)
-        return Compose(self.transforms[2:])(self._preprocessing._resized(photo)[0])
+        [resized], _ = self._preprocessing._resized(photo, self._preprocessing.shapes[:1])
+        return Compose(self.transforms[2:])(Image.fromarray(resized))
 
 
 def _finite_numbers(values: Iterable[float]) -> tuple[float, ...]:

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 from PIL import ExifTags, Image
+from torch.nn.functional import interpolate
 
 from mlcls.photos._colour import in_srgb
 from mlcls.photos._depth import Range, eight_bit
@@ -12,7 +15,7 @@ from mlcls.photos._opening import Photo, check_pixels, opened
 Size = tuple[int, int]
 
 # Raise it when a file comes to be read differently, so that cached features are computed again.
-READING_VERSION = 1
+READING_VERSION = 2
 
 _MODES = {1: "L", 3: "RGB"}
 _TURNS = {
@@ -26,11 +29,13 @@ _TURNS = {
 }
 # A JPEG of more pixels is decoded at a reduced scale that leaves this many times the needed sides.
 _SMALL, _ROOM = 1024 * 1024, 1.6
+# Pillow resizes a picture of fewer pixels so fast that there is nothing to gain.
+_TINY = 128 * 128
 
 
 @dataclass
 class ReadPhoto:
-    """From a path or a PIL image to a new, upright picture in sRGB or grey, at its full size."""
+    """From any kind of photo to a new, upright picture in sRGB or grey, at its full size."""
 
     channels: int = 3
     value_range: Range | None = None
@@ -44,29 +49,49 @@ class ReadPhoto:
 
     def __call__(self, photo: Photo) -> Image.Image:
         with opened(photo) as image:
-            return _upright(self._decoded(image), _orientation(image))
-
-    def resized(
-        self, photo: Photo, size_for: Callable[[Size], Size], resample: Image.Resampling
-    ) -> tuple[Image.Image, Size]:
-        """The picture at `size_for` its (width, height), and that size before the resizing."""
-        with opened(photo) as image:
-            is_large = image.width * image.height > _SMALL
-            if image.format == "JPEG" and is_large and resample != Image.Resampling.NEAREST:
-                orientation = _orientation(image)
-                size = _turned(image.size, orientation)
-                width, height = _turned(_checked(size_for(size)), orientation)
-                if draft := image.draft(None, (round(_ROOM * width), round(_ROOM * height))):
-                    # The box leaves out what the decoder adds to complete its last pixels.
-                    small = self._decoded(image).resize((width, height), resample, box=draft[1])
-                    return _upright(small, orientation), size
-            upright = _upright(self._decoded(image), _orientation(image))
-            return upright.resize(_checked(size_for(upright.size)), resample), upright.size
-
-    def _decoded(self, image: Image.Image) -> Image.Image:
-        picture = in_srgb(eight_bit(image, self.value_range)).convert(_MODES[self.channels])
+            picture = _upright(self._decoded(image), _orientation(image)).copy()
         picture.info = {}  # Reading it again must not turn it or apply the profile once more.
         return picture
+
+    def resized(
+        self, photo: Photo, sizes_for: Callable[[Size], list[Size]], interpolation: str
+    ) -> tuple[list[np.ndarray], Size]:
+        """The pixels at each of the rising `sizes_for` its (width, height), and that size."""
+        resample = Image.Resampling[interpolation.upper()]
+        with opened(photo) as image:
+            is_large = image.width * image.height > _SMALL
+            if image.format == "JPEG" and is_large and interpolation != "nearest":
+                orientation = _orientation(image)
+                size = _turned(image.size, orientation)
+                sizes = [_turned(_checked(new), orientation) for new in sizes_for(size)]
+                width, height = sizes[-1]
+                draft = image.draft(None, (round(_ROOM * width), round(_ROOM * height)))
+                if draft and _turned(image.size, orientation) != size:
+                    # The box leaves out what the decoder adds to complete its last pixels.
+                    picture = self._decoded(image)
+                    small = [picture.resize(new, resample, box=draft[1]) for new in sizes]
+                    return [np.array(_upright(one, orientation)) for one in small], size
+            upright = _upright(self._decoded(image), _orientation(image))
+            sizes = sizes_for(upright.size)
+            return [_resize(upright, _checked(new), resample) for new in sizes], upright.size
+
+    def _decoded(self, image: Image.Image) -> Image.Image:
+        """It may be the given image, so do not change it."""
+        picture, mode = in_srgb(eight_bit(image, self.value_range)), _MODES[self.channels]
+        return picture if picture.mode == mode else picture.convert(mode)
+
+
+def _resize(picture: Image.Image, size: Size, resample: Image.Resampling) -> np.ndarray:
+    """With torch's uint8 kernel where that is faster and stays within a level of Pillow's."""
+    shrinks = (
+        size[0] <= picture.width and size[1] <= picture.height <= picture.width * size[1] / size[0]
+    )
+    is_worth_it = picture.mode == "RGB" and picture.width * picture.height > _TINY
+    if not (shrinks and is_worth_it and resample.name in ("BILINEAR", "BICUBIC")):
+        return np.array(picture.resize(size, resample))
+    pixels = torch.from_numpy(np.array(picture))[None].permute(0, 3, 1, 2)
+    resized = interpolate(pixels, size[::-1], mode=resample.name.lower(), antialias=True)
+    return resized[0].permute(1, 2, 0).numpy()
 
 
 def _checked(size: Size) -> Size:

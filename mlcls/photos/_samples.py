@@ -16,8 +16,26 @@ _FORMATS = ("PNG", "PPM", "TIFF")
 # A tile's layout, such as "RGB;16B", ends in its byte order: big, little or native.
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
-# Pillow lists 16-bit grey in which zero is white for little-endian files alone.
-TiffImagePlugin.OPEN_INFO.setdefault((b"MM", 0, (1,), 1, (16,), ()), ("I;16B", "I;16B"))
+
+class Tiff(TiffImagePlugin.TiffImageFile):
+    """Opens one more kind of file than Pillow does, and says what the other kinds hold."""
+
+    def _setup(self) -> None:
+        tags, bits = self.tag_v2, tiff_tag(self, Tag.BitsPerSample)
+        # Pillow knows 16-bit grey in which zero is white from little-endian files alone.
+        if is_negative := bits == 16 and tags.get(Tag.PhotometricInterpretation) == 0:
+            tags[Tag.PhotometricInterpretation] = 1
+        try:
+            super()._setup()
+        except SyntaxError as error:
+            kind = "floats" if tiff_tag(self, Tag.SampleFormat) == 3 else "integers"
+            raise ValueError(
+                f"Pillow cannot decode this TIFF of {bits}-bit {kind}, "
+                f"{tags.get(Tag.SamplesPerPixel, 1)} for each pixel ({error}); save it with 8 or "
+                "16 bits, or in grey with 32-bit floats"
+            ) from None
+        if is_negative:
+            tags[Tag.PhotometricInterpretation] = 0
 
 
 def mend_decoding(image: Image.Image) -> None:

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import mlcls
 from mlcls import Classifier, create_head
+from mlcls.inference import _workers
 from mlcls.metrics import Calibration, predict_labels, tune_thresholds
 from tests.model.saves import FORMAT_1, config_of, round_trip, tiny
 
@@ -98,7 +99,7 @@ def test_predict_keeps_modes_follows_the_dtype_and_shows_progress(model, photos,
     assert model.predict([], progress=False) == []
 
 
-def test_predict_reads_at_most_one_batch_ahead(model, photos):
+def test_predict_reads_at_most_one_batch_ahead(model, photos, monkeypatch):
     taken, ahead = [], []
     model.head.register_forward_hook(lambda *_: ahead.append(len(taken)))
 
@@ -108,6 +109,7 @@ def test_predict_reads_at_most_one_batch_ahead(model, photos):
             with Image.open(path) as image:
                 yield image
 
+    monkeypatch.setattr(_workers, "usable_cores", lambda: 2)
     assert_same_labels(model.predict(closing(), batch_size=2), model.predict(photos))
     assert ahead[:4] == [4, 6, 7, 7]
 
@@ -131,7 +133,10 @@ def test_an_unreadable_file_is_named(damage, model, photos, tmp_path):
 
 
 def test_mistakes_are_named(model, photos):
-    for wrong, message in [(photos[0], r"pass \[photo\]"), ([PIXELS], "Image.fromarray")]:
+    for wrong, message in [
+        *((one, r"pass \[photo\]") for one in (photos[0], photos[0].read_bytes(), PIXELS)),
+        ([photos[0], PIXELS / 255], "uint8"),
+    ]:
         with pytest.raises(TypeError, match=message):
             model.predict(wrong)
     for wrong, message in [

@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 from mlcls.photos import ReadPhoto
 from tests.model.saves import round_trip, tiny
@@ -83,6 +83,19 @@ def test_zero_can_be_white(compressed, order, written):
         assert_shows(
             written(tiff(values, {262: 0, **tags}, order=order, compressed=compressed)), GREY
         )
+
+
+def test_pillows_own_table_is_left_alone():
+    assert (b"MM", 0, (1,), 1, (16,), ()) not in TiffImagePlugin.OPEN_INFO
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [(GREY / 255, "64-bit floats, 1 for"), (PIXELS / np.float32(255), "32-bit floats, 3 for")],
+)
+def test_a_tiff_that_pillow_cannot_decode_says_what_it_holds(values, words, written):
+    with pytest.raises(OSError, match=words):
+        ReadPhoto()(written(tiff(values)))
 
 
 @grey_and_colour

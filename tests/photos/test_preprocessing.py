@@ -51,7 +51,29 @@ def test_every_route_gives_timms_tensor_for_a_small_photo(photo, size, **resizin
 
 def test_a_small_jpeg_is_decoded_in_full(written):
     path = written(noise(1024, 768), "JPEG")
-    assert PLAIN.transform()(path).equal(Compose(PLAIN.transform().transforms)(path))
+    with Image.open(path) as image:
+        assert PLAIN.transform()(path).equal(PLAIN.transform()(np.asarray(image)))
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+@given(
+    photo=st.tuples(st.integers(100, 700), st.integers(100, 700)),
+    size=st.sampled_from([(3, 224, 224), (3, 33, 128)]),
+    crop_mode=st.sampled_from(["squash", "center", "border"]),
+    has_edges=st.booleans(),
+)
+def test_torchs_kernel_stays_within_a_level_of_pillow(
+    interpolation, photo, size, crop_mode, has_edges
+):
+    resizing = {"interpolation": interpolation, "crop_mode": crop_mode}
+    image = noise(*photo).point(lambda level: 255 * (level > 127) if has_edges else level)
+    preprocessing = Preprocessing(size, (0,), (1,), **resizing)
+    ours = preprocessing.transform()(image)
+    theirs = create_transform(size, mean=(0,) * 3, std=(1,) * 3, crop_pct=1.0, **resizing)(image)
+    levels = (255 * (ours - theirs)).round().abs()
+    assert levels.max() <= 1
+    assert levels.mean() < 0.05
+    assert preprocessing.normalize(preprocessing.frame(image).pixels[None])[0].equal(ours)
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +111,7 @@ def test_augmentation_sees_every_pixel(large, written):
         seen.append(image.size)
         return ImageOps.mirror(image)
 
-    expected = PLAIN.transform()(ImageOps.mirror(ReadPhoto()(path)))
+    expected = Compose(PLAIN.transform().transforms)(ImageOps.mirror(ReadPhoto()(path)))
     assert PLAIN.transform(mirror)(path).equal(expected)
     changed = PLAIN.transform()
     changed.transforms.insert(1, mirror)

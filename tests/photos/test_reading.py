@@ -3,9 +3,11 @@
 import io
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -145,8 +147,32 @@ def test_other_mistakes_are_named(written, tmp_path):
         pass
     with pytest.raises(OSError, match=r"my photo\.jpg: its file was closed"):
         ReadPhoto()(closed)
-    with pytest.raises(TypeError, match=r"Image\.fromarray"):
-        ReadPhoto()(PIXELS)
+    with pytest.raises(OSError, match=r"of 6 bytes: .*starts with b'<html>'"):
+        ReadPhoto()(b"<html>")
+    for wrong in (PIXELS / 255, PIXELS.transpose(2, 0, 1), PIXELS[None], PIXELS[0, 0]):
+        with pytest.raises(TypeError, match=r"uint8 array of shape \(H, W\)"):
+            ReadPhoto()(wrong)
+    with pytest.raises(TypeError, match="got Tensor"):
+        ReadPhoto()(torch.tensor(PIXELS))
+
+
+def test_bytes_and_arrays_are_read_as_their_files_are(written):
+    content = written(Image.fromarray(STORED[6](PIXELS)), exif=exif_of(6)).read_bytes()
+    for photo in (content, bytearray(content), memoryview(content), PIXELS):
+        assert_shows(photo, PIXELS)
+    assert_shows(PIXELS[..., ::-1], PIXELS[..., ::-1])
+    assert_shows(GREY, GREY)
+    assert_shows(GREY[..., None], GREY)
+    assert_shows(np.dstack([PIXELS, 0 * GREY]), np.full_like(PIXELS, 255))
+
+
+def test_a_lack_of_memory_is_called_so(written):
+    path = written(encoded("JPEG"))
+    with (
+        mock.patch.object(Image.core, "new", side_effect=MemoryError),
+        pytest.raises(OSError, match=r"my photo\.jpg: there is not enough memory"),
+    ):
+        ReadPhoto()(path)
 
 
 @pytest.mark.filterwarnings("ignore")
