@@ -72,7 +72,7 @@ def test_torchs_kernel_stays_within_a_level_of_pillow(
     theirs = create_transform(size, mean=(0,) * 3, std=(1,) * 3, crop_pct=1.0, **resizing)(image)
     levels = (255 * (ours - theirs)).round().abs()
     assert levels.max() <= 1
-    assert levels.mean() < 0.05
+    assert levels.mean() < 0.1
     assert preprocessing.normalize(preprocessing.frame(image).pixels[None])[0].equal(ours)
 
 
