@@ -8,6 +8,7 @@ import argparse
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,7 +45,8 @@ class Operators(TorchDispatchMode):
         name = operator.overloadpacket.__name__
         if not operator.is_view and name not in _FREE:
             self.counts[name] += 1
-            self.passes += [t.stride() for t in tree_leaves((args, result)) if self._is_map(t)]
+            if name != "scatter_add_":  # which touches only the places that it is given
+                self.passes += [t.stride() for t in tree_leaves((args, result)) if self._is_map(t)]
         return result
 
     def _is_map(self, value: object) -> bool:
@@ -101,6 +103,10 @@ def losses(
         yield name, criterion, [first.clone().requires_grad_(), second]
 
 
+def loss_operators() -> dict[str, Counter[str]]:
+    return {name: counted(partial(loss, *arguments)) for name, loss, arguments in losses()}
+
+
 def fused_attention_operators() -> Operators:
     layer, features, upstream = mlcls.layers.FusedAttention(CHANNELS), feature_map(), feature_map()
     with Operators(features.numel()) as operators:
@@ -112,9 +118,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="of heads or losses, or FusedAttention")
     names = parser.parse_args().names
-    counts = {name: head_operators(name) for name in mlcls.list_heads()}
-    for name, criterion, arguments in losses():
-        counts[name] = counted(lambda loss=criterion, given=arguments: loss(*given))
+    counts = {name: head_operators(name) for name in mlcls.list_heads()} | loss_operators()
     fused = fused_attention_operators()
     counts["FusedAttention"] = fused.counts
     for name in names:

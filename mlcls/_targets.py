@@ -48,7 +48,7 @@ def split_targets(targets: Tensor, ignore_index: int | None) -> tuple[Tensor, Te
         targets = targets.masked_fill(ignored, 0)
     if targets.numel():
         lowest, highest = torch.aminmax(targets.detach())
-        assert_on_device(~highest.isnan(), NAN_RULE)
+        assert_on_device(highest == highest, NAN_RULE)  # Only NaN differs from itself.
         # NaN passes here, since a GPU may report either check first.
         assert_on_device(~((lowest < 0) | (highest > 1)), TARGET_RULE)
     return targets, ignored

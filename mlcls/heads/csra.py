@@ -1,15 +1,17 @@
 """CSRA: average pooling plus class-specific residual attention."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_sizes
 from mlcls._precision import at_least_float32
 from mlcls.heads.registry import register_head
 from mlcls.layers.classifier import Prior, prior_bias, small_weight
-from mlcls.layers.maps import output_maps, score_positions
+from mlcls.layers.maps import mean_positions, output_maps, score_positions
 
 _TEMPERATURES = {
     1: (1,),
@@ -93,31 +95,32 @@ class CSRAHead(nn.Module):
 
     def forward(self, features: Tensor, *, with_maps: bool = True) -> CSRAOutput:
         check_features(features, self.in_channels)
-        dropped = self.dropout(features)
-        # One attention head at a time, so that no step copies all the weights.
-        weights = self.weight.split(self.num_classes)
-        scores = [self._score(dropped, weight) for weight in weights]
-        logits = self.bias + sum(
-            score.mean(dim=(2, 3)) + self.residual_weight * _attend(score.flatten(2), temperature)
-            for score, temperature in zip(scores, self.temperatures, strict=True)
+        scores = self._score(self.dropout(features), self.weight)
+        summed = scores.sum(dim=1)
+        residual = _attend(scores.flatten(3), self.temperatures)
+        logits = mean_positions(summed).add(residual, alpha=self.residual_weight) + self.bias
+        maps = output_maps(
+            self, self._sum, features, self.weight, reuse=summed, with_maps=with_maps
         )
-        summed = sum(scores[1:], scores[0]) if with_maps else None
-        maps = output_maps(self, self._sum, features, *weights, reuse=summed, with_maps=with_maps)
         return CSRAOutput(logits, maps)
 
-    def _sum(self, features: Tensor, first: Tensor, *others: Tensor) -> Tensor:
-        return sum((self._score(features, w) for w in others), self._score(features, first))
+    def _sum(self, features: Tensor, weight: Tensor) -> Tensor:
+        return self._score(features, weight).sum(dim=1)
 
     def _score(self, features: Tensor, weight: Tensor) -> Tensor:
+        """S, as (B, heads, K, H, W)."""
         scores = at_least_float32(score_positions(features, weight))
-        if not self.unit_weights:
-            return scores
-        # Dividing the scores by ‖w‖ spares a normalised copy of the weights.
-        norms = at_least_float32(weight).norm(dim=1).clamp_min(1e-12)
-        return scores / norms[:, None, None]
+        if self.unit_weights:
+            # Dividing the scores by ‖w‖ spares a normalised copy of the weights.
+            scores = scores / at_least_float32(weight).norm(dim=1).clamp_min(1e-12)[:, None, None]
+        return scores.unflatten(1, (-1, self.num_classes))
 
 
-def _attend(scores: Tensor, temperature: float) -> Tensor:
-    if temperature == math.inf:
-        return scores.amax(dim=-1)
-    return ((temperature * scores).softmax(dim=-1) * scores).sum(dim=-1)
+def _attend(scores: Tensor, temperatures: Sequence[float]) -> Tensor:
+    """Σ_n softmax_n(T·S)·S for scores (B, heads, K, N), summed over the heads."""
+    if len(temperatures) == 1:  # Its T is 1.
+        return (scores.softmax(dim=-1) * scores).sum(dim=(1, 3))
+    soft, hard = scores.split([len(temperatures) - 1, 1], dim=1)
+    # Filled in on the device, since a copy from the host would wait for it.
+    finite = torch.stack([scores.new_full((1, 1), value) for value in temperatures[:-1]])
+    return ((finite * soft).softmax(dim=-1) * soft).sum(dim=(1, 3)) + hard.amax(dim=(1, 3))

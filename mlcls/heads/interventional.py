@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -82,9 +83,10 @@ class InterventionalHead(nn.Module):
 
     def forward(self, features: Tensor) -> InterventionalOutput:
         attention, counterfactual = self.attention(features)
-        parts = self.pool(features, attention)
+        both = self.pool(features, torch.stack([attention, counterfactual], dim=1))
+        parts, counterfactual_parts = both.unbind(dim=1)
         # W is linear, and subtracting before it keeps the digits that half precision would lose.
-        effect = self._classify(parts - self.pool(features, counterfactual))
+        effect = self._classify(parts - counterfactual_parts)
         return InterventionalOutput(effect, attention, parts, self._classify(parts))
 
     def _classify(self, parts: Tensor) -> Tensor:

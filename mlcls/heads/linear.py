@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from mlcls._checks import check_features, check_shape, check_sizes
 from mlcls.heads.registry import register_head
 from mlcls.layers.classifier import Prior, prior_bias, small_weight
+from mlcls.layers.maps import mean_positions
 
 
 class LinearOutput(NamedTuple):
@@ -58,6 +59,6 @@ class LinearHead(nn.Module):
         width = self.classifier.in_features
         if getattr(embedding, "ndim", 2) != 2:
             check_features(embedding, width)
-            embedding = embedding.mean(dim=(2, 3))
+            embedding = mean_positions(embedding)
         check_shape("embedding", embedding, "B", width, hint="build it with the backbone's width")
         return LinearOutput(self.classifier(self.dropout(embedding)))

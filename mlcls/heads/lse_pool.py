@@ -1,6 +1,7 @@
 """Log-sum-exp pooling of linear class maps."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from mlcls._checks import check_features, check_sizes
 from mlcls.heads.registry import register_head
 from mlcls.layers.classifier import Prior, prior_bias, small_weight
-from mlcls.layers.maps import log_mean_exp, output_maps, score_positions, unit_rms
+from mlcls.layers.maps import log_mean_exp, mean_positions, output_maps, score_positions, unit_rms
 
 
 class LSEPoolOutput(NamedTuple):
@@ -81,15 +82,19 @@ class LSEPoolHead(nn.Module):
 
     def forward(self, features: Tensor, *, with_maps: bool = True) -> LSEPoolOutput:
         check_features(features, self.in_channels)
-        normalised, weights = unit_rms(features), (self.weight, self.context_weight)
-        maps = _score(self.dropout(normalised), *weights)
-        logits = log_mean_exp(maps.flatten(2), self.temperature) + self.bias
-        maps = output_maps(self, _score, normalised, *weights, reuse=maps, with_maps=with_maps)
+        normalised = unit_rms(features)
+        dropped = self.dropout(normalised)
+        map_of = partial(output_maps, self, with_maps=with_maps)
+        local = score_positions(dropped, self.weight)
+        logits = log_mean_exp(local.flatten(2), self.temperature) + self.bias
+        maps = map_of(score_positions, normalised, self.weight, reuse=local)
+        if self.context_weight is not None:
+            # It is the same at every position, so it passes through the pooling as the bias does.
+            context = _score_mean(dropped, self.context_weight)
+            logits = logits + context.flatten(1)
+            maps = maps + map_of(_score_mean, normalised, self.context_weight, reuse=context)
         return LSEPoolOutput(logits, maps)
 
 
-def _score(features: Tensor, weight: Tensor, context_weight: Tensor | None) -> Tensor:
-    maps = score_positions(features, weight)
-    if context_weight is None:
-        return maps
-    return maps + F.linear(features.mean(dim=(2, 3)), context_weight)[:, :, None, None]
+def _score_mean(features: Tensor, weight: Tensor) -> Tensor:
+    return F.linear(mean_positions(features), weight)[:, :, None, None]

@@ -123,8 +123,9 @@ class MLDecoderHead(nn.Module):
 
     def forward(self, features: Tensor, label_vectors: Tensor | None = None) -> MLDecoderOutput:
         state = self.layer(self._queries(label_vectors), self._tokens(features))
-        logits = torch.einsum("bqc,qgc->bqg", state, self.weight).flatten(1)
-        return MLDecoderOutput(self._drop_padding(logits) + self.bias)
+        # With the weight on the left, its gradient has its strides, as DDP's buckets expect.
+        logits = rearrange(self.weight @ rearrange(state, "b q c -> q c b"), "q g b -> b (q g)")
+        return MLDecoderOutput(self._drop_padding(logits).contiguous() + self.bias)
 
     def attention_maps(self, features: Tensor, label_vectors: Tensor | None = None) -> Tensor:
         """Where each class's query looks, as (B, K, H, W) maps that sum to 1."""

@@ -9,6 +9,7 @@ from mlcls._checks import check_features
 from mlcls.heads.registry import register_head
 from mlcls.layers import ClassActivationMap
 from mlcls.layers.classifier import Prior, prior_bias
+from mlcls.layers.maps import mean_positions
 
 _CLASS_AXES = {"class_maps.weight": 0, "bias": 0}
 
@@ -73,7 +74,7 @@ class AvgPoolHead(_PoolingHead):
     """
 
     def _pool(self, features: Tensor) -> Tensor:
-        return features.mean(dim=(2, 3))
+        return mean_positions(features)
 
 
 @register_head("max_pool", class_axes=_CLASS_AXES)

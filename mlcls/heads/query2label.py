@@ -124,13 +124,12 @@ def _sine_positions(height: int, width: int, like: Tensor) -> Tensor:
     """(H·W, C) sines and cosines of the row, then of the column, each scaled to (0, 2π]."""
     dtype = torch.promote_types(like.dtype, torch.float32)
     count = like.shape[-1] // 4
-    frequencies = 10_000 ** -(torch.arange(count, dtype=dtype, device=like.device) / count)
-
-    def waves(size: int) -> Tensor:
-        steps = torch.arange(1, size + 1, dtype=dtype, device=like.device)
-        angles = (2 * torch.pi * steps / size)[:, None] * frequencies
-        return torch.cat([angles.sin(), angles.cos()], dim=1)
-
-    rows = waves(height)[:, None].expand(-1, width, -1)
-    columns = waves(width)[None].expand(height, -1, -1)
-    return torch.cat([rows, columns], dim=-1).flatten(0, 1).to(like.dtype)
+    frequencies = (10_000 ** (-1 / count)) ** torch.arange(count, dtype=dtype, device=like.device)
+    rows, columns = (
+        torch.arange(1, size + 1, dtype=dtype, device=like.device) / size
+        for size in (height, width)
+    )
+    places = torch.stack(torch.meshgrid(rows, columns, indexing="ij"), dim=-1)
+    angles = places[..., None] * (2 * torch.pi * frequencies)
+    waves = torch.cat([angles.sin(), angles.cos()], dim=-1)
+    return rearrange(waves, "h w side c -> (h w) (side c)").to(like.dtype)

@@ -77,8 +77,8 @@ class CrossAttention(nn.Module):
         width = self.query.in_features
         check_shape("state", state, "B", "Q", width, hint="for shared queries, pass queries[None]")
         check_shape("tokens", tokens, "B", "N", width, hint="for a map, pass flatten(2).mT")
-        queries = self._split_heads(self.query(state + state_position))
-        keys = self._split_heads(self.key(tokens + token_position))
+        queries = self._split_heads(self.query(_placed(state, state_position)))
+        keys = self._split_heads(self.key(_placed(tokens, token_position)))
         values = self._split_heads(self.value(tokens))
         # A state that all images share is projected once.
         queries = queries.expand(tokens.shape[0], -1, -1, -1)
@@ -95,3 +95,7 @@ class CrossAttention(nn.Module):
 
     def _split_heads(self, tokens: Tensor) -> Tensor:
         return rearrange(tokens, "b n (h c) -> b h n c", h=self.num_heads)
+
+
+def _placed(values: Tensor, position: Tensor | float) -> Tensor:
+    return values + position if isinstance(position, Tensor) or position else values

@@ -1,7 +1,7 @@
 """Channel attention followed by spatial attention, for use after a residual block."""
 
 import math
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
@@ -70,16 +70,58 @@ class FusedAttention(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         check_features(features, self.channels)
+        size = features.shape[2:]
+        flat, mean, peak = _with_mean_and_max(features.flatten(2), dim=2)
         # κ is linear, so one convolution serves both the mean and the maximum.
-        pooled = features.mean(dim=(2, 3)) + features.flatten(2).max(dim=2).values
-        channel_scores = F.conv1d(pooled[:, None], self.channel_kernel, padding="same")
-        features = features * self._gate(channel_scores.mT[..., None])
+        channel_scores = F.conv1d((mean + peak).mT, self.channel_kernel, padding="same")
+        flat = flat * self._gate(channel_scores.mT)
 
-        pooled = torch.stack([features.max(dim=1).values, features.mean(dim=1)], dim=1)
-        return features * self._gate(F.conv2d(pooled, self.spatial_kernel, padding=3))
+        flat, mean, peak = _with_mean_and_max(flat, dim=1)
+        pooled = torch.cat([peak, mean], dim=1).unflatten(2, size)
+        spatial_scores = F.conv2d(pooled, self.spatial_kernel, padding=3)
+        return flat.unflatten(2, size) * self._gate(spatial_scores)
 
     def extra_repr(self) -> str:
         return f"{self.channels}, gate={self.gate!r}"
 
     def _gate(self, scores: Tensor) -> Tensor:
         return 2 * scores.sigmoid() if self.gate == "2sigmoid" else scores.sigmoid()
+
+
+def _with_mean_and_max(values: Tensor, dim: int) -> tuple[Tensor, ...]:
+    # A compiler fuses the passes by itself, and a trace that calls Python cannot be saved.
+    plain = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return (_MeanAndMax.forward if plain else _MeanAndMax.apply)(values, dim)[:3]
+
+
+class _MeanAndMax(torch.autograd.Function):
+    """The values, with their mean and maximum along an axis, and where that maximum is.
+
+    The three gradients meet here and join in one pass, in the layout that the values' gradient
+    has. Autograd would spread each over a whole map in another layout, and then add them up.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(values: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        peak, place = values.max(dim, keepdim=True)
+        return values.view_as(values), values.mean(dim, keepdim=True), peak, place
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, int], output: tuple[Tensor, ...]) -> None:
+        ctx.dim = inputs[1]
+        ctx.save_for_backward(output[3])
+        ctx.save_for_forward(output[3])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        whole, mean, peak, _ = gradients
+        total = whole.add(mean, alpha=1 / whole.shape[ctx.dim])
+        return total.scatter_add_(ctx.dim, ctx.saved_tensors[0], peak), None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        change = tangents[0]
+        peak = change.gather(ctx.dim, ctx.saved_tensors[0])
+        return change.view_as(change), change.mean(ctx.dim, keepdim=True), peak, None

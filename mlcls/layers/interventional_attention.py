@@ -93,7 +93,8 @@ class BilinearAttentionPool(nn.Module):
     It works and answers in at least float32, as the root's slope near zero is 500.
 
     Shapes:
-        features (B, D, H, W), attention (B, M, H, W) → parts (B, M·D)
+        features (B, D, H, W), attention (B, M, H, W) → parts (B, M·D). Several sets of maps,
+        (B, S, M, H, W), are pooled at once into (B, S, M·D).
 
     Examples:
         >>> import torch
@@ -105,8 +106,11 @@ class BilinearAttentionPool(nn.Module):
     def forward(self, features: Tensor, attention: Tensor) -> Tensor:
         check_shape("features", features, "B", "D", "H", "W")
         batch, _, height, width = features.shape
-        check_shape("attention", attention, batch, "M", height, width)
+        sets = ["S"] if getattr(attention, "ndim", 4) == 5 else []
+        check_shape("attention", attention, batch, *sets, "M", height, width)
         with autocast_off(features):
-            pooled = pool_positions(at_least_float32(features), attention.flatten(2))
-            pooled = pooled.flatten(1) / (height * width)
-            return F.normalize(pooled.sign() * (pooled.abs() + 1e-6).sqrt(), dim=1)
+            pooled = pool_positions(
+                at_least_float32(features), attention.flatten(-2).flatten(1, -2)
+            )
+            pooled = pooled.unflatten(1, attention.shape[1:-2]).flatten(-2) / (height * width)
+            return F.normalize(pooled.detach().sign() * (pooled.abs() + 1e-6).sqrt(), dim=-1)

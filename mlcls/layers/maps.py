@@ -22,6 +22,8 @@ def outnumber_positions(count: int, features: Tensor) -> bool:
 
 def score_positions(features: Tensor, weight: Tensor) -> Tensor:
     """w[k]·x[n] for features (B, D, H, W) and weights (K, D), as maps (B, K, H, W)."""
+    if _is_channels_last(features):
+        return F.linear(features.movedim(1, -1), weight).movedim(-1, 1)
     if outnumber_positions(weight.shape[0], features):
         return F.conv2d(features, weight[:, :, None, None])
     # Faster, as it never reorders the features, but it holds a (B, K, D) gradient.
@@ -31,22 +33,37 @@ def score_positions(features: Tensor, weight: Tensor) -> Tensor:
 
 def pool_positions(features: Tensor, attention: Tensor) -> Tensor:
     """Σ_n a[k,n]·x[n] for features (B, D, H, W) and attention (B, K, H·W), as (B, K, D)."""
-    # In this order the gradient comes back in the features' own layout.
-    return torch.bmm(features.flatten(2), attention.to(features.dtype).mT).mT
+    flat, attention = features.flatten(2), attention.to(features.dtype)
+    if _is_channels_last(features):
+        return torch.bmm(attention, flat.mT)
+    return torch.bmm(flat, attention.mT).mT
+
+
+def mean_positions(features: Tensor) -> Tensor:
+    """mean_n x[n] for features (B, D, H, W) or (B, D, N), as (B, D)."""
+    flat = features.flatten(2)
+    return flat.mT.mean(dim=1) if _is_channels_last(features) else flat.mean(dim=2)
+
+
+def _is_channels_last(features: Tensor) -> bool:
+    """It only chooses the form whose gradient comes back in the features' own layout."""
+    return statically_known_true(features.stride(1) == 1)
 
 
 def unit_rms(features: Tensor) -> Tensor:
     """Each position at a root mean square of 1, whatever the scale of the backbone."""
-    wide = at_least_float32(features)
-    return (wide * (wide.square().mean(dim=1, keepdim=True) + 1e-6).rsqrt()).to(features.dtype)
+    normalised = F.rms_norm(features.movedim(1, -1), features.shape[1:2], eps=1e-6)
+    return normalised.movedim(-1, 1).to(features.dtype)
 
 
 def log_mean_exp(scores: Tensor, temperature: float) -> Tensor:
-    """Over the last axis. Taking off the peak keeps exp from overflowing."""
+    """log(mean(exp(T·scores))) / T over the last axis of (B, K, N)."""
     wide = at_least_float32(scores)
     peak = wide.detach().amax(dim=-1)
-    mean = (temperature * (wide - peak[..., None])).exp().mean(dim=-1)
-    return (peak + mean.log() / temperature).to(scores.dtype)
+    gaps = wide - peak[..., None]  # so that exp cannot overflow
+    if temperature != 1:
+        gaps = temperature * gaps
+    return peak.add(mean_positions(gaps.exp()).log(), alpha=1 / temperature).to(scores.dtype)
 
 
 def output_maps(

@@ -39,6 +39,8 @@ class TargetLoss(Loss):
     def _read_target(self, target: Tensor, like: Tensor) -> tuple[Tensor, Tensor | None]:
         """The targets in the dtype of `like`, with 0 where ignored, and the mask of those."""
         check_shape("target", target, *like.shape[:2], hint=_TARGET_HINT)
+        if target.dtype == torch.bool:  # It cannot break the rule, so no operator checks it.
+            return target.to(like.dtype), None
         return split_targets(target.to(like.dtype), self.ignore_index)
 
     def _read_sides(self, target: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,16 +59,15 @@ class PerLabelLoss(TargetLoss):
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
         logits = checked_logits(logits)
         target, ignored = self._read_target(target, logits)
-        log_likelihood = self._log_likelihood(logits, target)
+        terms = self._terms(logits, target)
         if ignored is not None:
-            log_likelihood = log_likelihood.masked_fill(ignored, 0)
+            terms = terms.masked_fill(ignored, 0)
             if self.reduction == "mean":
-                return -log_likelihood.sum() / (~ignored).sum().clamp_min(1)
-        # Negating last spares a pass over all terms.
-        return -reduce(log_likelihood, self.reduction)
+                return terms.sum() / (~ignored).sum().clamp_min(1)
+        return reduce(terms, self.reduction)
 
-    def _log_likelihood(self, logits: Tensor, target: Tensor) -> Tensor:
-        """Minus the loss of every label."""
+    def _terms(self, logits: Tensor, target: Tensor) -> Tensor:
+        """The loss of every label."""
         raise NotImplementedError
 
 

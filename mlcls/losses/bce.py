@@ -51,13 +51,15 @@ class BCELoss(PerLabelLoss):
             pos_weight = _per_class("pos_weight", pos_weight, highest=torch.inf)
         self.register_buffer("pos_weight", pos_weight)
 
-    def _log_likelihood(self, logits: Tensor, target: Tensor) -> Tensor:
+    def _terms(self, logits: Tensor, target: Tensor) -> Tensor:
         if self.label_smoothing:
             target = target * (1 - self.label_smoothing) + self.label_smoothing / 2
-        positive = F.logsigmoid(logits)
-        if self.pos_weight is not None:
-            positive = positive * _matched("pos_weight", self.pos_weight, logits)
-        return torch.lerp(F.logsigmoid(-logits), positive, target)
+        pos_weight = self.pos_weight
+        if pos_weight is not None:
+            pos_weight = _matched("pos_weight", pos_weight, logits)
+        return F.binary_cross_entropy_with_logits(
+            logits, target, pos_weight=pos_weight, reduction="none"
+        )
 
 
 class WeightedBCELoss(PerLabelLoss):
@@ -94,10 +96,12 @@ class WeightedBCELoss(PerLabelLoss):
         super().__init__(ignore_index, reduction)
         self.register_buffer("positive_ratio", _per_class("positive_ratio", positive_ratio, 1))
 
-    def _log_likelihood(self, logits: Tensor, target: Tensor) -> Tensor:
+    def _terms(self, logits: Tensor, target: Tensor) -> Tensor:
         ratio = _matched("positive_ratio", self.positive_ratio, logits)
-        positive = (1 - ratio).exp() * F.logsigmoid(logits)
-        return torch.lerp(ratio.exp() * F.logsigmoid(-logits), positive, target)
+        # `weight` acts on both sides, so positives get exp(ρ)·exp(1 − 2ρ).
+        return F.binary_cross_entropy_with_logits(
+            logits, target, weight=ratio.exp(), pos_weight=(1 - 2 * ratio).exp(), reduction="none"
+        )
 
 
 def _per_class(name: str, values: float | Sequence[float] | Tensor, highest: float) -> Tensor:

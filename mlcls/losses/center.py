@@ -85,12 +85,12 @@ class CenterLoss(Loss):
             )
         target = target.long()
         assert_on_device(
-            ((target >= 0) & (target < num_classes)).all(),
+            (target.clamp(0, num_classes - 1) == target).all(),
             "expected class indices from 0 to num_classes - 1",
         )
         parts = at_least_float32(parts)
         centers = self.centers[target].to(parts.dtype)
-        distance = (parts - F.normalize(centers, dim=1)).square().sum(dim=1)
+        distance = F.mse_loss(parts, F.normalize(centers, dim=1), reduction="none").sum(dim=1)
         if self.training:
             update = self.centers, parts.detach().float(), target, self.momentum
             if world_size() == 1:
@@ -105,11 +105,11 @@ def _move_centers(centers: Tensor, parts: Tensor, target: Tensor, momentum: floa
     with autocast_off(parts):
         class_means = same_class.float() @ parts / same_class.sum(dim=1, keepdim=True)
     current = centers[target]
-    rate = torch.where(_is_set(current), momentum, 1.0).float()
-    step = rate[:, None] * (class_means - current)
+    step = class_means - current
+    step = torch.where(_is_set(current)[:, None], momentum * step, step)
     # Only a class's first row moves it, so the sum is exact in any order and ranks agree.
-    moves = ~same_class.tril(diagonal=-1).any(dim=1) & step.isfinite().all()
-    centers.index_add_(0, target, torch.where(moves[:, None], step, 0.0))
+    stays = same_class.tril(diagonal=-1).any(dim=1) | ~step.isfinite().all()
+    centers.index_add_(0, target, step.masked_fill(stays[:, None], 0))
 
 
 # An operator, which `torch.compile` calls as it is: the other ranks' batch sizes cannot be traced.
@@ -127,4 +127,4 @@ def _move_shared_centers(
 
 
 def _is_set(centers: Tensor) -> Tensor:
-    return (centers != 0).any(dim=1)
+    return centers.any(dim=1)

@@ -57,15 +57,21 @@ class AsymmetricLoss(PerLabelLoss):
         self.margin = margin
         self.detach_focus = detach_focus
 
-    def _log_likelihood(self, logits: Tensor, target: Tensor) -> Tensor:
-        positive = _focused_log_sigmoid(logits, self.gamma_pos, self.detach_focus)
+    def _terms(self, logits: Tensor, target: Tensor) -> Tensor:
+        positive = log_p = F.logsigmoid(logits)
+        if self.gamma_pos or not self.margin:
+            log_not_p = F.logsigmoid(-logits)
+        if self.gamma_pos:
+            positive = (self.gamma_pos * self._focus(log_not_p)).exp() * log_p
         if self.margin:
             shifted = F.relu(logits.sigmoid() - self.margin)
-            focus = _power(shifted.detach() if self.detach_focus else shifted, self.gamma_neg)
-            negative = focus * (-shifted).log1p()
+            negative = _power(self._focus(shifted), self.gamma_neg) * (-shifted).log1p()
         else:
-            negative = _focused_log_sigmoid(-logits, self.gamma_neg, self.detach_focus)
-        return torch.lerp(negative, positive, target)
+            negative = (self.gamma_neg * self._focus(log_p)).exp() * log_not_p
+        return (target - 1) * negative - target * positive
+
+    def _focus(self, values: Tensor) -> Tensor:
+        return values.detach() if self.detach_focus else values
 
 
 class FocalLoss(AsymmetricLoss):
@@ -132,23 +138,13 @@ class HillLoss(PerLabelLoss):
     ) -> None:
         super().__init__(ignore_index, reduction)
 
-    def _log_likelihood(self, logits: Tensor, target: Tensor) -> Tensor:
-        probability = logits.sigmoid()
-        negative = (probability - 1.5) * probability.square()
-        return torch.lerp(negative, _focused_log_sigmoid(logits - 1, gamma=2), target)
-
-
-def _focused_log_sigmoid(logits: Tensor, gamma: float, detach_focus: bool = False) -> Tensor:
-    """(1 − p)^γ·log p, in log space."""
-    if not gamma:
-        return F.logsigmoid(logits)
-    focus = (gamma * F.logsigmoid(-logits)).exp()
-    return (focus.detach() if detach_focus else focus) * F.logsigmoid(logits)
+    def _terms(self, logits: Tensor, target: Tensor) -> Tensor:
+        probability, lowered = logits.sigmoid(), logits - 1
+        positive = (-lowered).sigmoid().square() * F.logsigmoid(lowered)
+        return (1 - target) * (1.5 - probability) * probability.square() - target * positive
 
 
 def _power(base: Tensor, exponent: float) -> Tensor:
-    if exponent == 4:
-        return base.square().square()  # Several times faster than a general power.
     if 0 < exponent < 1:
         base = base.clamp_min(torch.finfo(base.dtype).tiny)  # The slope at 0 is infinite.
     return base**exponent

@@ -1,6 +1,7 @@
 """CADM's label correlation embedding loss."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mlcls._checks import check_shape
@@ -19,12 +20,13 @@ class LabelCorrelationLoss(TargetLoss):
 
     An image without positives gives 0, and unknown labels join neither term. A soft target y counts
     as y in the first term and in ā, and as 1 − y in the second. Add 0.03·L to the BCE. That
-    weight is our choice: larger ones cost accuracy on validation photos.
+    weight is our choice: larger ones cost accuracy on validation images.
 
     Args:
-        margin: The squared distance beyond which an absent label costs nothing.
-        balanced: Average each term over its labels, as above. False sums them, as the paper does;
-            the many absent labels then outweigh the few present ones.
+        margin: The squared distance beyond which an absent label costs nothing. 0 leaves out the
+            push, and so gives the pull alone, which is all that the paper's text states.
+        balanced: Average each term over its labels, as above. False sums them; the many absent
+            labels then outweigh the few present ones.
         ignore_index: The target value that marks an unknown label.
         reduction: As for `BCELoss`.
 
@@ -38,6 +40,8 @@ class LabelCorrelationLoss(TargetLoss):
         tensor(1.5000)
         >>> LabelCorrelationLoss(balanced=False)(vectors, torch.tensor([[1, 1, 0]]))
         tensor(2.)
+        >>> LabelCorrelationLoss(margin=0)(vectors, torch.tensor([[1, 1, 0]]))
+        tensor(0.5000)
     """
 
     def __init__(
@@ -61,14 +65,16 @@ class LabelCorrelationLoss(TargetLoss):
         present, absent = self._read_sides(target, vectors)
 
         positives = present.sum(dim=1, keepdim=True)
-        shares = present / torch.where(positives > 0, positives, 1.0)
-        centre = (shares[..., None] * vectors).sum(dim=1, keepdim=True)
-        distance = (vectors - centre).square().sum(dim=-1)
-        pull, push = present * distance, absent * (self.margin - distance).relu()
-        if self.balanced:
-            pull = pull / positives.clamp_min(1)
-            push = push / absent.sum(dim=1, keepdim=True).clamp_min(1)
-        terms = (pull + push) * (positives > 0)
+        shares = present / positives.masked_fill(positives == 0, 1)
+        centre = (shares[..., None] * vectors).sum(dim=1, keepdim=True).expand_as(vectors)
+        distance = F.mse_loss(vectors, centre, reduction="none").sum(dim=-1)
+        pull = present / positives.clamp_min(1) if self.balanced else present
+        terms = pull * distance
+        if self.margin:
+            push = (
+                absent / absent.sum(dim=1, keepdim=True).clamp_min(1) if self.balanced else absent
+            )
+            terms = terms + push * (positives > 0) * (self.margin - distance).relu()
         if self.reduction == "mean":
             return terms.sum() / (present + absent).sum().clamp_min(1)
         return reduce(terms, self.reduction)

@@ -1,5 +1,7 @@
 """Losses that push every positive above every negative."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -38,10 +40,8 @@ class ZLPRLoss(TargetLoss):
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
         logits = checked_logits(logits)
-        present, absent = self._read_sides(target, logits)
-        low_positives = _weigh(-logits, present).logsumexp(dim=1)
-        high_negatives = _weigh(logits, absent).logsumexp(dim=1)
-        return reduce(_softplus(low_positives) + _softplus(high_negatives), self.reduction)
+        sides = _weigh([-logits, logits], self._read_sides(target, logits))
+        return reduce(_softplus(sides.logsumexp(dim=-1)).sum(dim=0), self.reduction)
 
 
 class TwoWayLoss(TargetLoss):
@@ -85,24 +85,23 @@ class TwoWayLoss(TargetLoss):
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
         logits = checked_logits(logits)
         present, absent = self._read_sides(target, logits)
-        positives = _weigh(-logits / self.positive_temperature, present)
-        negatives = _weigh(logits / self.negative_temperature, absent)
+        t_p, t_n = self.positive_temperature, self.negative_temperature
+        sides = _weigh([logits / -t_p, logits / t_n], [present, absent])
 
         def ranking_loss(dim: int) -> Tensor:
-            low_positive = self.positive_temperature * positives.logsumexp(dim)
-            high_negative = self.negative_temperature * negatives.logsumexp(dim)
-            with_positive = (present > 0).any(dim).sum()
-            return _softplus(low_positive + high_negative).sum() / with_positive.clamp_min(1)
+            low_positive, high_negative = sides.logsumexp(dim)
+            terms = _softplus(torch.add(t_p * low_positive, high_negative, alpha=t_n))
+            return terms.sum() / present.any(dim).sum().clamp_min(1)
 
-        return ranking_loss(dim=1) + ranking_loss(dim=0)
+        return ranking_loss(dim=-1) + ranking_loss(dim=-2)
 
 
-def _weigh(exponents: Tensor, weights: Tensor) -> Tensor:
-    """The logarithm of weights·exp(exponents)."""
-    counts = weights > 0
-    return torch.where(counts, exponents + torch.where(counts, weights, 1.0).log(), _EXCLUDED)
+def _weigh(exponents: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    """log(weights·exp(exponents)) for the positives and for the negatives, as one (2, B, K)."""
+    # relu keeps the slope of log 0 from targets that have a gradient.
+    shares = torch.stack([*weights]).relu()
+    return (torch.stack([*exponents]) + shares.log()).masked_fill(shares == 0, _EXCLUDED)
 
 
 def _softplus(values: Tensor) -> Tensor:
-    """Exact, whereas `F.softplus` turns linear above 20."""
-    return -F.logsigmoid(-values)
+    return F.softplus(values, threshold=50)  # Linear from 20, it would be 2e-9 off.

@@ -53,10 +53,10 @@ class LargeLossRejection(TargetLoss):
         _check_share(share)
         logits = checked_logits(logits)
         target, unknown = self._read_target(target, logits)
-        terms = torch.lerp(-F.logsigmoid(-logits), -F.logsigmoid(logits), target)
+        terms = F.binary_cross_entropy_with_logits(logits, target, reduction="none")
         if unknown is not None:
             terms = terms.masked_fill(_largest(terms.detach(), unknown, share), 0)
-        elif isinstance(share, Tensor) or share:
+        elif self.ignore_index is None and (isinstance(share, Tensor) or share):
             raise ValueError(
                 "expected unknown labels to reject, got ignore_index=None; pass ignore_index=-1 "
                 "and mark them, as with targets.where(targets > 0, -1)"

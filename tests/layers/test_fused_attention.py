@@ -1,3 +1,4 @@
+import onnxruntime
 import pytest
 import timm
 import torch
@@ -7,6 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import functional_call
 from torch.testing import assert_close
 
+from benchmarks.operators import fused_attention_operators
 from mlcls.layers import FusedAttention
 from tests.support import no_host_reads
 
@@ -56,7 +58,31 @@ def test_gradients_match_finite_differences():
         return functional_call(layer, {"channel_kernel": kappa, "spatial_kernel": window}, features)
 
     features = torch.randn(2, 8, 3, 2, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(run, (features, *layer.parameters()))
+    inputs = features, *layer.parameters()
+    options = {"fast_mode": True, "check_batched_grad": True}
+    assert torch.autograd.gradcheck(run, inputs, check_forward_ad=True, **options)
+    assert torch.autograd.gradgradcheck(run, inputs, check_fwd_over_rev=True, **options)
+
+
+def test_torch_func_gives_autograds_derivatives():
+    layer = trained(8, dtype=torch.float64)
+    images = torch.randn(2, 1, 8, 3, 2, dtype=torch.float64)
+    expected = torch.stack([torch.autograd.functional.jacobian(layer, image) for image in images])
+    for jacobian in (torch.func.jacrev, torch.func.jacfwd):
+        assert_close(torch.func.vmap(jacobian(layer))(images), expected)
+
+
+def test_a_step_stays_channels_last_and_within_24_passes():
+    passes = fused_attention_operators().passes
+    assert 0 < len(passes) <= 24
+    assert {strides[1] for strides in passes} == {1}
+
+
+def test_its_output_may_be_changed_in_place():
+    """timm's blocks add the shortcut so."""
+    layer, features = trained(8), torch.randn(2, 8, 3, 2, requires_grad=True)
+    outputs = layer(features).add_(features).relu_(), (layer(features) + features).relu()
+    assert_close(*(torch.autograd.grad(output.sum(), features) for output in outputs))
 
 
 @given(st.tuples(st.integers(1, 3), st.integers(1, 70), st.integers(1, 9), st.integers(1, 9)))
@@ -108,15 +134,39 @@ def test_runs_on_the_meta_device():
     assert layer.spatial_kernel.grad.is_meta
 
 
-def test_compiles_once_for_every_batch_size():
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.slow
+def test_compiles_once_for_every_batch_size(layout, device):
     torch.compiler.reset()
-    layer, counter = trained(16), CompileCounterWithBackend("aot_eager")
+    layer, counter = trained(16).to(device), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(layer, backend=counter, fullgraph=True)
     for batch in (2, 3, 4):
-        features = torch.randn(batch, 16, 5, 6)
-        torch._dynamo.mark_dynamic(features, 0)
-        assert_close(compiled(features), layer(features))
+        # ReLU makes ties, whose gradient must go to the same one of them.
+        features = torch.randn(batch, 16, 2, 3, device=device).relu().to(memory_format=layout)
+        torch._dynamo.mark_dynamic(features.requires_grad_(), 0)
+        outputs = compiled(features), layer(features)
+        leaves = features, *layer.parameters()
+        assert_close(*([out, *torch.autograd.grad(out.sum(), leaves)] for out in outputs))
     assert counter.frame_count == 1
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.slow
+def test_a_trace_an_export_and_onnx_match_at_other_sizes(tmp_path):
+    layer, example, features = (
+        trained(16).eval(),
+        torch.randn(2, 16, 5, 6),
+        torch.randn(3, 16, 9, 4),
+    )
+    torch.jit.trace(layer, example).save(tmp_path / "layer.pt")
+    sizes = dict.fromkeys([0, 2, 3], torch.export.Dim.DYNAMIC)
+    program = torch.export.export(layer, (example,), dynamic_shapes=(sizes,))
+    torch.onnx.export(program, f=tmp_path / "layer.onnx", dynamo=True, verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "layer.onnx")
+    (from_onnx,) = session.run(None, {"features": features.numpy()})
+    assert_close(torch.jit.load(tmp_path / "layer.pt")(features), layer(features))
+    assert_close(program.module()(features), layer(features))
+    assert_close(torch.from_numpy(from_onnx), layer(features))
 
 
 def test_is_still_the_identity_as_timms_attn_layer():

@@ -190,6 +190,12 @@ def test_gradcheck(name):
 
 
 @every_loss
+def test_soft_targets_get_a_finite_gradient_at_0_and_1(name):
+    target = torch.tensor([[0, 0.3, 1], [1, 0, 0]], requires_grad=True)
+    assert torch.autograd.grad(build(name)(torch.randn(2, 3), target), target)[0].isfinite().all()
+
+
+@every_loss
 def test_confident_half_logits_cost_nothing(name, device):
     logits = torch.tensor([[74.0, -20.0]], dtype=torch.float16, device=device)
     target = torch.tensor([[1, 0]], device=device)

@@ -54,6 +54,14 @@ def test_more_absent_labels_do_not_outweigh_the_present_ones(copies):
     assert_close(criterion(vectors[:, columns], target[:, columns]), criterion(vectors, target))
 
 
+def test_without_a_margin_absent_labels_are_not_pushed():
+    vectors, target = batch()
+    loss = LabelCorrelationLoss(margin=0, ignore_index=-1)(vectors.requires_grad_(), target)
+    present = [image[labels == 1] for image, labels in zip(vectors, target, strict=True)]
+    assert_close(loss, sum(a.var(dim=0, correction=0).sum() for a in present if len(a)) / 12)
+    assert not torch.autograd.grad(loss, vectors)[0][target < 1].any()
+
+
 def test_gradcheck():
     vectors, target = batch()
     criterion = LabelCorrelationLoss(ignore_index=-1)
