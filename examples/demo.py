@@ -78,9 +78,11 @@ def main(arguments: list[str] | None = None) -> None:
     predicted = (logits > 0)[..., None, None]
     maps = localize.class_maps(model, test.images, scales=[1]) * predicted
     refined = localize.refine(maps, test.images)
+    hits = metrics.pointing_game(maps, test.boxes, test.labels, image_size=(SIZE, SIZE))
     print("Training saw no box and no mask. On the predicted labels:")
-    print(f"  maps     {localization_scores(maps, test)}")
-    print(f"  refined  {localization_scores(refined, test)}")
+    print(f"  {hits.nanmean():.0%} of the class maps peak on their object.")
+    # A map marks only the telling part of an object. Refining grows it, as `locate` does.
+    print(f"  Refined to the objects' edges: {localization_scores(refined, test)}")
 
     shown = (test.targets.sum(dim=1) == 3).nonzero()[:2, 0]
     found = localize.boxes(refined[shown], threshold=THRESHOLD, image_size=(SIZE, SIZE))
