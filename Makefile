@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 OLDEST_PYTHON ?= python3.10
+OLDEST_INSTALL = .venv-oldest/bin/uv pip install --python .venv-oldest
 
 .PHONY: demo lint check test test-gpu test-oldest docs bench accuracy
 
@@ -24,11 +25,14 @@ test: lint
 # For a machine that has torch already: nothing is installed or downloaded, and mlcls runs from here.
 test-gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU')"
-	HF_HUB_OFFLINE=1 timeout 470 $(PYTHON) -m pytest -q -n 4 -k cuda
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 timeout 470 $(PYTHON) -m pytest -q -n auto -k cuda
 
+# The lowest version of every direct dependency, and today's tools for testing.
 test-oldest:
 	test -d .venv-oldest || $(OLDEST_PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -e ".[dev]" "torch==2.9.1" "torchvision==0.24.1" "timm==1.0.31"
+	.venv-oldest/bin/pip install uv
+	$(OLDEST_INSTALL) --resolution lowest-direct -e ".[localize,onnx,plot,tables,transformers]"
+	$(OLDEST_INSTALL) -e ".[dev]"
 	.venv-oldest/bin/pytest -q -n 2 --dist loadfile
 
 docs: $(VENV)/.has-dev
@@ -40,7 +44,6 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python benchmarks/readers.py
 	$(BIN)/python -m benchmarks.labels
-	$(BIN)/python -m benchmarks.localization
 	$(BIN)/python -m benchmarks.predicting
 
 accuracy: $(VENV)/.has-bench
