@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torchvision import models
 
 from mlcls.cam import CAM
 from tests.support import no_host_reads
@@ -84,6 +85,59 @@ def test_the_mean_of_the_maps_gives_the_models_logits_in_both_modes(family):
         assert_close(logits, model(images))
         assert_close(maps.mean((2, 3)) + bias_of(model), logits)
         assert maps.std((2, 3)).min() > 1e-6
+
+
+BLOCKS = models.convnext.CNBlockConfig
+TORCHVISION = {
+    "resnet": lambda: models.ResNet(models.resnet.BasicBlock, [1, 1, 1, 1], K),
+    "densenet": lambda: models.DenseNet(4, (1, 1), 8, num_classes=K),
+    "convnext": lambda: models.ConvNeXt([BLOCKS(8, 16, 1), BLOCKS(16, None, 1)], num_classes=K),
+    "swin": lambda: models.SwinTransformer([8, 8], 8, [1, 1], [1, 2], [4, 4], num_classes=K),
+    "mobilenet_v2": lambda: models.mobilenet_v2(width_mult=0.1, num_classes=K),
+    "shufflenet": lambda: models.ShuffleNetV2([1, 1, 1], [4, 8, 8, 8, 8], K),
+    "googlenet": lambda: models.GoogLeNet(K, transform_input=True, init_weights=False),
+}
+
+
+@pytest.mark.parametrize("family", TORCHVISION)
+def test_torchvisions_maps_give_its_own_logits(family):
+    model, images = TORCHVISION[family](), torch.randn(2, 3, 64, 96)
+    with torch.no_grad():  # Otherwise some untrained models give constant maps in eval mode.
+        for layer in model.modules():
+            layer.momentum = 1.0
+        model(images)
+    logits, maps = CAM(model.eval())(images)
+    *_, classifier = model.modules()
+    assert_close(logits, model(images), rtol=1e-4, atol=1e-5)
+    assert_close(maps.mean((2, 3)) + classifier.bias, logits, rtol=1e-4, atol=1e-5)
+    assert maps.shape[3] == 1.5 * maps.shape[2]
+    assert maps.std((2, 3)).min() > 1e-4
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: models.mobilenet_v3_small(width_mult=0.2, num_classes=K),
+        lambda: models.squeezenet1_1(num_classes=K),
+        lambda: models.VisionTransformer(224, 32, 1, 1, 8, 8, num_classes=K),
+    ],
+    ids=["hidden layer", "activation after the classifier", "class token"],
+)
+def test_torchvisions_other_classifiers_are_refused(make):
+    with pytest.raises(ValueError, match="no exact CAM"):
+        CAM(make())
+
+
+def test_a_grey_resnet_of_torchvision_with_a_new_classifier_trains_on_its_maps():
+    model = TORCHVISION["resnet"]()
+    model.conv1 = nn.Conv2d(1, 64, 7, 2, 3)
+    cam, images = CAM(model, detach_weight=True), torch.randn(2, 1, 64, 64)
+    model.fc = nn.Linear(512, 2)
+    logits, maps = cam(images)
+    assert_close(maps.mean((2, 3)) + model.fc.bias, logits)
+    maps.square().mean().backward()
+    assert model.conv1.weight.grad.any()
+    assert model.fc.weight.grad is None
 
 
 def test_a_resnets_maps_are_weights_times_features():

@@ -1,6 +1,7 @@
 """A model of timm or transformers as a source of NCHW feature maps."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import groupby
 from statistics import fmean
@@ -14,7 +15,8 @@ from mlcls.backbone import _timm, _transformers
 from mlcls.backbone._guards import first_weight, mark_as_random, refuse_frozen
 from mlcls.backbone._library import Library, refuse_options
 from mlcls.backbone._sizes import SIZE_NOTE, height_and_width, is_traced, new_note, write_note
-from mlcls.backbone.depth import depths, has_attention, hold_frozen
+from mlcls.backbone._timm import TimmModel
+from mlcls.backbone.depth import Depths, has_attention, hold_frozen
 from mlcls.backbone.mending import deterministic_resampling
 from mlcls.backbone.probing import (
     LOST_LAYERS,
@@ -77,24 +79,28 @@ class Backbone(nn.Module):
 
     Args:
         model_or_name: A name for `timm.create_model`, `"transformers:owner/name"`, or a model of
-            either library. A model is copied, with its weights, device, precision and frozen
-            parameters; the original stays as it is.
+            either library, timm's `features_only` included. A model is copied, with its weights,
+            device, precision and frozen parameters; the original stays as it is.
         pretrained: Load the pretrained weights for the name. If it is left out, the weights are
             random and must not be frozen; `False` says that random weights are meant.
         img_size: The side, or height and width, of the images. Models with a fixed input size
             are built for it; the others only report it as `input_size`.
         num_stages: How many maps to give: one per stage, or evenly spaced blocks if the model
-            has one stage, as a ViT does. A model with fewer gives those it has.
+            has one stage, as a ViT does. A model with fewer gives those it has. The default is
+            one, or all that `out_indices` names, of which this keeps the last so many.
+        out_indices: Give these stages of a timm model, numbered and computed as by its
+            `features_only`: without the final convolution or norm. One index gives one map.
         embedding: Give the model's pooled vector, such as its class token, in place of a map.
         text_space: For SigLIP and CLIP, give what the model compares with text: a list of the
             whole image, `(B, D, 1, 1)`, and its patches, `(B, D, H′, W′)`.
+        copy: `False` takes the given model itself, which loses its classifier.
         **timm_kwargs: Options for `timm.create_model`, such as `in_chans` or `drop_path_rate`.
             For transformers: entries of the model's config, `revision`, `token` and the like, and
             `image_mean` and `image_std` for a checkpoint without an image processor.
 
     Attributes:
         model: The model, without its classifier.
-        channels: The width of the output, or a list of widths if `num_stages` is above one.
+        channels: The width of the output, or a list of widths if it is a list.
         preprocessing: How an image becomes its input. The next four read and change this value.
         input_size: The `(C, H, W)` of its images: the size that you stated, or else the
             checkpoint's. No forward pass changes it.
@@ -115,6 +121,8 @@ class Backbone(nn.Module):
         torch.Size([2, 192, 4, 6])
         >>> Backbone("resnet18", num_stages=3).channels
         [128, 256, 512]
+        >>> Backbone("resnet18", out_indices=(1, 3)).channels
+        [64, 256]
     """
 
     model: nn.Module
@@ -134,15 +142,16 @@ class Backbone(nn.Module):
         *,
         pretrained: bool | None = None,
         img_size: int | tuple[int, int] | None = None,
-        num_stages: int = 1,
+        num_stages: int | None = None,
+        out_indices: Sequence[int] | None = None,
         embedding: bool = False,
         text_space: bool = False,
+        copy: bool = True,
         **timm_kwargs: Any,
     ) -> None:
         super().__init__()
-        check_sizes(num_stages=num_stages)
-        if embedding + text_space + (num_stages > 1) > 1:
-            raise ValueError("expected either an embedding, text_space or several stages, got more")
+        if num_stages is not None:
+            check_sizes(num_stages=num_stages)
         size = None if img_size is None else height_and_width(img_size)
         if size is not None:
             Preprocessing((1, *size), (0,), (1,))  # refuses a size past the limit before any work
@@ -153,8 +162,17 @@ class Backbone(nn.Module):
         else:
             refuse_options(["pretrained=True"] if pretrained else [])
             self._is_timm = not _transformers.owns(model_or_name)
-            self.model = self._library.copy(model_or_name, size, timm_kwargs)
+            self.model = self._library.adopt(model_or_name, size, timm_kwargs, copy)
             is_random = False
+
+        if self._is_timm:
+            out_indices = _timm.chosen_stages(cast(TimmModel, self.model), out_indices)
+        elif out_indices is not None:
+            raise ValueError("expected out_indices for a model of timm only; pass num_stages")
+        self.num_stages = num_stages or len(out_indices or [-1])
+        self.out_indices = out_indices and tuple(out_indices[-self.num_stages :])
+        if embedding + text_space + bool(self.num_stages > 1 or out_indices) > 1:
+            raise ValueError("expected either an embedding, text_space or stages, got more")
 
         own = self._library.preprocessing(self.model)
         in_chans, *native_size = own["input_size"]
@@ -163,15 +181,16 @@ class Backbone(nn.Module):
         self._preprocessing = Preprocessing(
             (in_chans, height, width), mean, std, own.get("interpolation", "bilinear")
         )
-        self.num_stages = num_stages
         self.embedding = embedding
         self.text_space = text_space
         self._size_is_stated = size is not None
         self.register_buffer(SIZE_NOTE, new_note((height, width), next(self.parameters()).device))
+        self._is_transformer = has_attention(self.model)
         self._trainable: int | None = None
 
         widths = [output.shape[1] for output in self._fit_to_model()]
-        self.channels: int | list[int] = widths if num_stages > 1 or text_space else widths[0]
+        gives_list = self.num_stages > 1 or text_space
+        self.channels: int | list[int] = widths if gives_list else widths[0]
         self.training = self.model.training
         mark_as_random(self.model, is_random)
         # Some first layers are fixed by design.
@@ -188,7 +207,7 @@ class Backbone(nn.Module):
         if self.training:
             self._note_training(images)
         try:
-            with deterministic_resampling():
+            with deterministic_resampling() if self._is_transformer else nullcontext():
                 outputs = self._outputs(images)
         except (AssertionError, RuntimeError) as error:
             size, built_for = tuple(images.shape[2:]), self.input_size[1:]
@@ -226,12 +245,14 @@ class Backbone(nn.Module):
     @property
     def stride(self) -> int:
         """The side of one cell of the final map, in pixels: a ViT's patch size."""
+        if self.out_indices:
+            return _timm.stride(cast(TimmModel, self.model), self.out_indices[-1])
         return self._library.stride(self.model)
 
     @property
     def is_transformer(self) -> bool:
-        """Whether any layer declares attention heads. `param_groups` then trains it gently."""
-        return has_attention(self.model)
+        """Whether it has attention layers. `param_groups` then gives it a lower rate."""
+        return self._is_transformer
 
     def freeze(self, trainable: int = 0) -> "Backbone":
         """Train only the last few stages of a CNN, or blocks of a ViT, and return the backbone.
@@ -266,9 +287,9 @@ class Backbone(nn.Module):
         """Recompute the blocks' activations in the backward pass, to save memory."""
         self._library.set_grad_checkpointing(self.model, enable)
 
-    def depths(self, coarse: bool) -> tuple[dict[nn.Parameter, int], int]:
+    def depths(self, coarse: bool) -> Depths:
         """The layer of each parameter, as timm groups them, and the layer after the last."""
-        return depths(self.model, self._library.group_matcher(self.model, coarse))
+        return self._library.depths(self.model, coarse)
 
     def _note_training(self, images: Tensor) -> None:
         if not self._may_freeze and self._is_random:
@@ -283,11 +304,19 @@ class Backbone(nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:  # type: ignore[override]
         if prefix + SIZE_NOTE not in state:  # as before release 0.4, or in a part of a state dict
+            self._rename_bare(state, prefix)
             has_weights = any(key.startswith(prefix) for key in state)
             like = next(iter(state.values())) if has_weights else self.training_size
             unknown = new_note(self.input_size[1:], like.device)
             state[prefix + SIZE_NOTE] = unknown if has_weights else self.training_size
         super()._load_from_state_dict(state, prefix, *rest)
+
+    def _rename_bare(self, state: dict[str, Tensor], prefix: str) -> None:
+        """If these are the weights of the bare model, move them to where this holds them."""
+        first = next(iter(self.model.state_dict()))
+        if prefix + first in state and f"{prefix}model.{first}" not in state:
+            bare = {key: state.pop(key) for key in list(state) if key.startswith(prefix)}
+            state.update({f"{prefix}model.{k.removeprefix(prefix)}": t for k, t in bare.items()})
 
     @property
     def _is_random(self) -> bool:
@@ -313,6 +342,8 @@ class Backbone(nn.Module):
             return in_text_space(self.model, images)
         if self.embedding:
             return [self._library.embedding(self.model, images)]
+        if self.out_indices:
+            return _timm.stages(cast(TimmModel, self.model), images, self.out_indices)
         return self._library.maps(self.model, images, self._indices, self._final_is_map)
 
     def _trial_size(self) -> tuple[int, ...]:
@@ -326,15 +357,14 @@ class Backbone(nn.Module):
         size = self._trial_size()
         image = sample_image(self.model, size)
         self._indices, self._final_is_map = [-1], False  # until the stages are chosen
-        with probing(self.model):
+        with probing(self.model), tracing(self.model) as called:
             try:
-                if not (self.embedding or self.text_space):
+                if not (self.embedding or self.text_space or self.out_indices):
                     self._choose_stages(image)
-                with tracing(self.model) as called:
-                    outputs = self._outputs(image)
+                    called.clear()
+                outputs = self._outputs(image)
             except (AssertionError, RuntimeError) as error:
-                if self.embedding and any(isinstance(module, Removed) for module in called):
-                    raise ValueError(LOST_LAYERS) from error
+                _refuse_lost_layers(called, error)
                 if not (self._size_is_stated and _is_about_shapes(error)):
                     raise
                 raise ValueError(
@@ -342,9 +372,8 @@ class Backbone(nn.Module):
                     "Please choose another img_size; most models need a multiple of their stride "
                     "or window."
                 ) from error
+        _refuse_lost_layers(called)
         if self.embedding:
-            if any(isinstance(module, Removed) for module in called):
-                raise ValueError(LOST_LAYERS)
             check_shape("an embedding", outputs[0], 1, "E", hint="choose a global_pool that pools")
         drop_unused(self.model, outputs, called)
         empty_caches(self.model)
@@ -375,6 +404,11 @@ def inner_backbone(trunk: nn.Module) -> Backbone | None:
     """The `Backbone` that a trunk is or, like the wrappers of peft and `torch.compile`, holds."""
     found = [module for module in trunk.modules() if isinstance(module, Backbone)]
     return found[0] if len(found) == 1 else None
+
+
+def _refuse_lost_layers(called: set[nn.Module], cause: Exception | None = None) -> None:
+    if any(isinstance(module, Removed) for module in called):
+        raise ValueError(LOST_LAYERS) from cause
 
 
 def _is_about_shapes(error: Exception) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 from torch import Tensor, nn
 
 from mlcls.backbone._sizes import Size
-from mlcls.backbone.depth import Matcher
+from mlcls.backbone.depth import Depths
 
 Model = TypeVar("Model", contravariant=True)
 Options = dict[str, Any]
@@ -18,8 +18,8 @@ class Library(Protocol[Model]):
     def create(self, name: str, pretrained: bool, size: Size | None, options: Options) -> nn.Module:
         """The model of a name that the user gave."""
 
-    def copy(self, model: Model, size: Size | None, options: Options) -> nn.Module:
-        """A copy of the user's model."""
+    def adopt(self, model: Model, size: Size | None, options: Options, copy: bool) -> nn.Module:
+        """The user's model, or a copy of it, made fit for use."""
 
     def rebuild(self, name: str, options: Options, preprocessing: Options) -> nn.Module:
         """The model of an untrusted description, which can name no file and no download."""
@@ -40,7 +40,7 @@ class Library(Protocol[Model]):
     def has_fixed_size(self, model: Model) -> bool: ...
     def stride(self, model: Model) -> int: ...
     def drop_pooling(self, model: Model) -> None: ...
-    def group_matcher(self, model: Model, coarse: bool) -> Matcher: ...
+    def depths(self, model: Model, coarse: bool) -> Depths: ...
     def no_weight_decay(self, model: Model) -> set[str]: ...
     def set_grad_checkpointing(self, model: Model, enable: bool) -> None: ...
 

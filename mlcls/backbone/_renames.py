@@ -5,12 +5,26 @@ goes from them through that same mapping.
 """
 
 from copy import deepcopy
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
+import torch
 from torch import Tensor, nn
 
+from mlcls.backbone._backbone import Backbone
 from mlcls.backbone._transformers import owns
 from mlcls.backbone.depth import plain_name
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+# DINOv2's layers from release 5.27 on, which earlier releases cannot map to their published names.
+_OF_DINOV2 = {
+    "attention.q_proj": "attention.attention.query",
+    "attention.k_proj": "attention.attention.key",
+    "attention.v_proj": "attention.attention.value",
+    "attention.o_proj": "attention.output.dense",
+    "mlp.down_proj": "mlp.weights_out",
+}
 
 
 def published_names(trunk: nn.Module) -> dict[str, str]:
@@ -34,11 +48,15 @@ def current_weights(
     """A trunk's saved tensors under today's names, given the `published_names` of that save."""
     prefix, model = _model_within(trunk)
     own = {plain_name(key) for key in trunk.state_dict()}
+    if isinstance(trunk, Backbone):
+        trunk._rename_bare(saved := dict(saved), "")
     if model is None or saved.keys() <= own:
         return saved
     from transformers.core_model_loading import rename_source_key
 
     renamings, converters = _mapping(model)
+    if not renamings and model.config.model_type.startswith("dinov2"):
+        return _as_published_dinov2(saved)
     converter_of = {pattern: each for each in converters for pattern in each.source_patterns}
     current, to_convert = {}, dict[str, Any]()
     for key, tensor in saved.items():
@@ -59,18 +77,31 @@ def current_weights(
     return current
 
 
-def _model_within(trunk: nn.Module) -> tuple[str, nn.Module | None]:
+def _as_published_dinov2(saved: dict[str, Tensor]) -> dict[str, Tensor]:
+    published = {}
+    for key, tensor in saved.items():
+        if "mlp.gate_proj" in key:
+            halves = [tensor, saved[key.replace("gate_proj", "up_proj")]]
+            published[key.replace("gate_proj", "weights_in")] = torch.cat(halves)
+        elif "mlp.up_proj" not in key:
+            for later, name in _OF_DINOV2.items():
+                key = key.replace(later, name)
+            published[key] = tensor
+    return published
+
+
+def _model_within(trunk: nn.Module) -> tuple[str, "PreTrainedModel | None"]:
     for name, module in trunk.named_modules():
         if owns(module):
-            return plain_name(f"{name}.").lstrip("."), module
+            return plain_name(f"{name}.").lstrip("."), cast("PreTrainedModel", module)
     return "", None
 
 
-def _mapping(model: nn.Module) -> tuple[list, list]:
+def _mapping(model: "PreTrainedModel") -> tuple[list, list]:
     """The steps from published names to today's: those that rename, and those that reshape."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming
 
-    steps = get_model_conversion_mapping(cast(Any, model), add_legacy=False)
+    steps = get_model_conversion_mapping(model, add_legacy=False)
     renamings = [step for step in steps if isinstance(step, WeightRenaming)]
     return renamings, [step for step in steps if step not in renamings]

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mlcls.backbone._library import refuse_options
 from mlcls.backbone._sizes import Size
-from mlcls.backbone.depth import Matcher
+from mlcls.backbone.depth import Depths, matched_depths
 from mlcls.backbone.mending import mend_transformers
 from mlcls.backbone.probing import LOST_LAYERS
 from mlcls.text import quiet_loading
@@ -95,7 +95,9 @@ def create(name: str, pretrained: bool, size: Size | None, options: dict[str, An
         model = load(cls, name, config=config, **source, **weights)
     else:
         model = cls._from_config(config, **weights)
-    model.preprocessing = _published_preprocessing(config, name, source, statistics, pretrained)
+    model.preprocessing = _published_preprocessing(
+        config, name, source, statistics, pretrained, size
+    )
     return _prepared(model)
 
 
@@ -117,7 +119,7 @@ def load(cls: type[PreTrainedModel], name: str, **options: Any) -> Any:
     return model
 
 
-def copy(model: Model, size: Size | None, options: dict[str, Any]) -> nn.Module:
+def adopt(model: Model, size: Size | None, options: dict[str, Any], copy: bool) -> nn.Module:
     """The vision model alone, from within a classifier or beside a text tower if need be."""
     refuse_options([key for key in options if key not in _STATISTICS])
     config = getattr(model.config, "vision_config", model.config)
@@ -125,10 +127,10 @@ def copy(model: Model, size: Size | None, options: dict[str, Any]) -> nn.Module:
     vision = next((part for part in model.modules() if isinstance(part, cls)), None)
     if vision is None:
         raise TypeError(f"expected a model that holds a {cls.__name__}, got {type(model).__name__}")
-    twin = deepcopy(vision)
+    twin = deepcopy(vision) if copy else vision
     if options or not hasattr(twin, "preprocessing"):
         twin.preprocessing = _published_preprocessing(
-            config, model.name_or_path or "", {}, options, True
+            config, model.name_or_path or "", {}, options, True, size
         )
     return _prepared(twin)
 
@@ -191,14 +193,14 @@ def drop_pooling(model: Model) -> None:
         del model.head
 
 
-def group_matcher(model: Model, coarse: bool) -> Matcher:
+def depths(model: Model, coarse: bool) -> Depths:
     """Layers as timm groups them: the stem, each block or stage, and the final norm."""
     stage = r"^encoder\.stages\.(\d+)"
     blocks: list[tuple[str, Any]] = [(r"^(?:encoder\.|model\.)?layers?\.(\d+)", None)]
     blocks += [(stage, None)] if coarse else [(stage + r"\.layers\.(\d+)", None), (stage, (0,))]
     if model.config.model_type != "convnext":  # whose norm follows the pooling
         blocks += [(r"^(?:post_)?(?:layer)?norm\.", (99999,))]
-    return {"stem": r"^embed|^pre_layrnorm", "blocks": blocks}
+    return matched_depths(model, {"stem": r"^embed|^pre_layrnorm", "blocks": blocks})
 
 
 def no_weight_decay(model: Model) -> set[str]:
@@ -244,6 +246,11 @@ def _package() -> ModuleType:
 
 
 def _model_class(model_type: str) -> Any:
+    if model_type == "siglip2_vision_model":
+        raise ValueError(
+            "expected a SigLIP 2 of a fixed resolution, such as google/siglip2-base-patch16-256, "
+            "got a NaFlex one, which reads lists of patches rather than images"
+        )
     if model_type not in _FAMILIES:
         raise ValueError(
             f"expected a model of type {', '.join(_FAMILIES)}, got {model_type!r}; for any other, "
@@ -276,6 +283,7 @@ def _published_preprocessing(
     source: dict[str, Any],
     statistics: dict[str, Any],
     trained: bool,
+    size: Size | None,
 ) -> dict[str, Any]:
     """What the caller says, or the checkpoint's image processor, or else its family's custom."""
     family, stated = _FAMILIES[config.model_type], {}
@@ -300,13 +308,24 @@ def _published_preprocessing(
     top = 255 * (stated.get("rescale_factor", 1 / 255) if stated.get("do_rescale", True) else 1)
     values = {key: np.divide(stated.get(key, usual[key]), round(top, 6)) for key in usual}
     mean, std = (np.ravel((values | statistics)[key]).tolist() for key in _STATISTICS)
-    size = stated.get("crop_size") or stated.get("size") or getattr(config, "image_size", 224)
-    if isinstance(size, dict):
-        size = size.get("shortest_edge") or (size["height"], size["width"])
-    sides = (size, size) if isinstance(size, int) else tuple(size)
     resample = Resampling(stated.get("resample", family.resample))
     own = {"mean": mean, "std": std, "interpolation": resample.name.lower()}
-    return own | {"input_size": (config.num_channels, *sides)}
+    return own | {"input_size": (config.num_channels, *(size or _published_size(config, stated)))}
+
+
+def _published_size(config: PreTrainedConfig, processor: dict[str, Any]) -> Size:
+    """The size of the last step of the image processor that runs, or else the model's own."""
+    crop = processor.get("do_center_crop", True) and processor.get("crop_size")
+    resize = processor.get("do_resize", True) and processor.get("size")
+    match crop or resize or getattr(config, "image_size", 224):
+        case {"height": int(height), "width": int(width)} | [int(height), int(width)]:
+            return height, width
+        case {"max_height": int(height), "max_width": int(width)}:
+            return height, width
+        case {"shortest_edge": int(side)} | {"longest_edge": int(side)} | int(side):
+            return side, side
+        case size:
+            raise ValueError(f"found no size in the image processor's {size}; give an img_size")
 
 
 def _blocks(model: Model) -> nn.ModuleList:

@@ -7,12 +7,13 @@ from timm.models._manipulate import group_with_matcher
 from torch import nn
 
 Matcher = dict[str, Any] | Callable[[str], float]
+Depths = tuple[dict[nn.Parameter, int], int]
 
 _COMPILED = "_orig_mod."
 # No pattern matches this name, so it joins what follows the last layer, as a classifier does.
 _CLASSIFIER = "?"
-# Where the attention layers of torch, timm and transformers keep their number of heads.
-_HEADS = ("num_heads", "num_attention_heads")
+# The attention layers of torch, timm and transformers each have one of these settings.
+_OF_ATTENTION = ("num_heads", "num_attention_heads", "fused_attn")
 
 
 def plain_name(name: str) -> str:
@@ -20,7 +21,7 @@ def plain_name(name: str) -> str:
     return name.replace(_COMPILED, "")
 
 
-def depths(model: nn.Module, matcher: Matcher) -> tuple[dict[nn.Parameter, int], int]:
+def matched_depths(model: nn.Module, matcher: Matcher) -> Depths:
     """The layer of each parameter by a `group_matcher` of timm's, and the layer after the last."""
     named = {plain_name(name): parameter for name, parameter in model.named_parameters()}
     pairs: Any = [*named.items(), (_CLASSIFIER, None)]
@@ -45,7 +46,7 @@ def hold_frozen(module: nn.Module) -> None:
 
 
 def has_attention(model: nn.Module) -> bool:
-    return any(hasattr(layer, name) for layer in model.modules() for name in _HEADS)
+    return any(hasattr(layer, name) for layer in model.modules() for name in _OF_ATTENTION)
 
 
 def is_adapted(layer: nn.Module) -> bool:

@@ -65,6 +65,8 @@ class _ResamplingByMatrices(TorchFunctionMode):
         self, function: Callable, types: object, args: tuple = (), kwargs: dict | None = None
     ) -> object:
         options = dict(kwargs or {})
+        if function is Tensor.unflatten:  # which torch 2.11 cannot compile under a mode
+            function = torch.unflatten
         resamples = options.get("mode") == "bicubic" or options.get("antialias")
         if not (function is F.interpolate and resamples and options["size"]):
             return function(*args, **options)

@@ -1,6 +1,7 @@
 """A `Backbone` as plain values, and the backbone built from those."""
 
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -21,6 +22,7 @@ def describe_backbone(backbone: Backbone) -> dict[str, Any]:
     return {
         "name": name,
         "num_stages": backbone.num_stages,
+        "out_indices": None if _timm.is_features_only(backbone.model) else backbone.out_indices,
         "embedding": backbone.embedding,
         "text_space": backbone.text_space,
         "options": options,
@@ -37,6 +39,8 @@ def rebuild_backbone(spec: dict[str, Any], preprocessing: Preprocessing) -> Back
         library.rebuild(spec["name"], spec["options"], asdict(preprocessing)),
         img_size=(height, width),
         num_stages=spec["num_stages"],
+        out_indices=spec.get("out_indices"),
+        copy=False,
         embedding=spec.get("embedding", False),
         text_space=spec.get("text_space", False),
     )
@@ -62,9 +66,23 @@ def restore_sizes(trunk: nn.Module, sizes: list[Size] | None) -> None:
         write_note(backbone.training_size, others[-1] if others else own, own)
 
 
+def backbone_for(source: str | nn.Module, reads: dict[str, Any], **options: Any) -> Backbone:
+    """A new backbone for a head that reads this. One that reads stages gets all that are named."""
+    if isinstance(source, Backbone):
+        names_stages, build = bool(source.out_indices), partial(reshaped_backbone, source)
+    else:
+        names_stages = isinstance(source, nn.Module) and _timm.is_features_only(source)
+        build = partial(Backbone, source)
+    if reads["num_stages"] > 1 and (names_stages or options.get("out_indices") is not None):
+        reads = reads | {"num_stages": None}
+    return build(**reads, **options)
+
+
 def reshaped_backbone(source: Backbone, img_size: int | Size | None, **options: Any) -> Backbone:
     """A copy with another size or output, which keeps its preprocessing and what is frozen."""
     size = source.input_size[1:] if img_size is None else img_size
+    if not _timm.is_features_only(source.model):
+        options.setdefault("out_indices", source.out_indices)
     backbone = Backbone(source.model, img_size=size, **options)
     backbone.preprocessing = replace(source.preprocessing, input_size=backbone.input_size)
     backbone._trainable = source._trainable

@@ -1,17 +1,26 @@
 """What any trunk says about its photos, be it a `Backbone`, a wrapper of one or a user's module."""
 
-from typing import Protocol
+from copy import deepcopy
+from typing import Any, Protocol, cast
+from weakref import WeakKeyDictionary
 
+import torch
+from timm.models import get_model_input_config
 from torch import Tensor, nn
 
+from mlcls.backbone import _timm
 from mlcls.backbone._backbone import Backbone, inner_backbone
 from mlcls.backbone._sizes import Size, other_size
+from mlcls.backbone._timm import TimmModel
 from mlcls.backbone.depth import has_attention
-from mlcls.backbone.probing import sample_image
+from mlcls.backbone.probing import probing, sample_image
+from mlcls.heads.registry import recipe_of, registration
 from mlcls.photos import Preprocessing
 
 # The attributes by which any other trunk states its `Preprocessing`, besides `resizing`.
 _STATED = ("input_size", "mean", "std", "value_range", "tiles")
+# The sizes at which a model has passed. Some, such as HaloNet, take only certain sizes.
+_passed: WeakKeyDictionary[nn.Module, set[Size]] = WeakKeyDictionary()
 
 
 class Trunk(Protocol):
@@ -22,6 +31,26 @@ class Trunk(Protocol):
     std: tuple[float, ...]
 
     def __call__(self, images: Tensor, /) -> Tensor | list[Tensor]: ...
+
+
+def as_trunk(module: nn.Module, head: nn.Module) -> nn.Module:
+    """A timm model itself in a `Backbone` that gives a registered head what it reads.
+
+    Any other module stays as it is. So does a timm model that states its own preprocessing, or that
+    feeds this head through layers of its classifier, which a `Backbone` would take out.
+    """
+    recipe = recipe_of(head)
+    if recipe is None or not _timm.owns(module) or preprocessing_of(module):
+        return module
+    reads = registration(recipe.name).backbone_options(recipe.options)
+    width = recipe.in_channels
+    if isinstance(width, list | tuple):
+        reads["num_stages"] = len(width)
+    else:
+        reads["num_stages"] = 1
+        if _timm.adds_layers(cast(TimmModel, module), width, reads["embedding"]):
+            return module
+    return Backbone(module, copy=False, **reads)
 
 
 def preprocessing_of(trunk: nn.Module) -> Preprocessing | None:
@@ -79,6 +108,38 @@ def trial_image(trunk: nn.Module) -> Tensor | None:
     return sample_image(trunk, preprocessing.input_size) if preprocessing else None
 
 
+def at_size(model: nn.Module, size: Size) -> nn.Module | None:
+    """A module that evaluates as `model` does on images of this size, or None if none can.
+
+    That is the model itself, unless it holds a timm model of another fixed size. Then it is a twin
+    in eval mode, which shares the weights and has its positions and windows resampled by timm.
+    """
+    built_by_timm = (part for part in model.modules() if "pretrained_cfg" in vars(part))
+    inner = cast(TimmModel | None, next(built_by_timm, None))
+    if inner is None:
+        return model
+    built_for, passed = get_model_input_config(inner), _passed.setdefault(inner, set())
+    channels, *own_size = built_for["input_size"]
+    if own_size == list(size):
+        return model
+    try:
+        with probing(inner), torch.no_grad():
+            if built_for["fixed_input_size"]:
+                if not hasattr(inner, "set_input_size"):
+                    return None
+                copies: dict[int, Any] = {id(weight): weight for weight in model.parameters()}
+                model, inner = deepcopy(model, copies).eval(), copies[id(inner)]
+                inner.set_input_size(img_size=size)
+            if size not in passed:
+                getattr(inner, "forward_features", inner)(sample_image(inner, (channels, *size)))
+    except torch.OutOfMemoryError:
+        raise
+    except (AssertionError, RuntimeError, ValueError):  # no multiple of its windows
+        return None
+    passed.add(size)
+    return model
+
+
 def _speaker(trunk: nn.Module) -> Backbone | None:
     """The `Backbone` whose size is the trunk's: itself, or one in a wrapper that states none."""
     passes_on = hasattr(trunk, "input_size") and "input_size" not in vars(trunk)
@@ -86,7 +147,7 @@ def _speaker(trunk: nn.Module) -> Backbone | None:
 
 
 def is_pretrained_transformer(trunk: nn.Module) -> bool:
-    """Whether a layer declares attention heads, unless the weights are known to be random."""
+    """Whether it has attention layers, unless the weights are known to be random."""
     if (backbone := inner_backbone(trunk)) is not None and backbone._is_random:
         return False
     return has_attention(trunk)

@@ -1,4 +1,4 @@
-"""Finds out, by running it on random numbers, whether a timm model's head has an exact CAM.
+"""Finds out, by running it on random numbers, whether a model's head has an exact CAM.
 
 The head's own weights and features could hide a mismatch: a classifier that starts at zero agrees
 with any map, and every way of pooling agrees on the constant features of an untrained network.
@@ -11,38 +11,39 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from mlcls.backbone.layout import TimmModel, to_nchw
+from mlcls.backbone import to_nchw
 from mlcls.backbone.probing import modes_restored, probing
-from mlcls.cam._linear_head import CLASSIFIERS, class_maps, head_layers
+from mlcls.cam._halves import logits_of
+from mlcls.cam._linear_head import CLASSIFIERS, head_layers, maps_through
 
 _TRIAL_BATCH = 4
 
 
-def modules_of_head(model: TimmModel, features: Tensor) -> tuple[str, ...]:
-    """The names of the modules that `forward_head` runs, in order."""
+def modules_of_head(model: nn.Module, features: Tensor) -> tuple[str, ...]:
+    """The names of the modules that run after the final map, in order."""
     names: list[str] = []
     with ExitStack() as hooks:
         for name, module in model.named_modules():
             hook = module.register_forward_pre_hook(lambda *_, name=name: names.append(name))
             hooks.enter_context(hook)
-        model.forward_head(features)
+        logits_of(model, features)
     return tuple(names)
 
 
 def forward_ends_in_head(
-    model: TimmModel, names: Sequence[str], image: Tensor, features: Tensor
+    model: nn.Module, names: Sequence[str], image: Tensor, features: Tensor
 ) -> bool:
     """Whether the model's output for an image is its head's output for these features."""
 
     def compare() -> bool:
-        expected = model.forward_head(features)
+        expected = logits_of(model, features)
         return _agree(model(image), expected, tolerance=torch.finfo(expected.dtype).eps ** 0.5)
 
     return _with_random_head(model, names, compare, lambda random, own: random.to(own))
 
 
 def maps_are_exact(
-    model: TimmModel, names: Sequence[str], features: Tensor, grid: Sequence[int], *, training: bool
+    model: nn.Module, names: Sequence[str], features: Tensor, grid: Sequence[int], *, training: bool
 ) -> bool:
     """Whether the maps' mean plus the bias gives the logits, with `nn.Dropout` switched off."""
     shape = (_TRIAL_BATCH, *features.shape[1:])
@@ -54,8 +55,8 @@ def maps_are_exact(
 
     def compare() -> bool:
         try:
-            logits = model.forward_head(trial)
-            maps = class_maps(to_nchw(model, trial, grid), layers)
+            logits = logits_of(model, trial)
+            maps = maps_through(to_nchw(model, trial, grid), layers)
         except RuntimeError:  # the widths do not fit: a hidden layer, or two poolings side by side
             return False
         bias = sum(layer.bias for layer in classifiers if layer.bias is not None) / len(classifiers)

@@ -32,7 +32,7 @@ def head_layers(model: nn.Module, names: Sequence[str]) -> list[Any]:
     return [m for m in modules_named(model, names) if isinstance(m, (*_NORMS, *CLASSIFIERS))]
 
 
-def class_maps(
+def maps_through(
     features: Tensor,
     layers: Sequence[nn.Module],
     *,

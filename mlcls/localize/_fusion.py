@@ -13,8 +13,7 @@ from mlcls._checks import check_shape
 from mlcls._precision import at_least_float32
 from mlcls.backbone import at_size, inner_backbone
 from mlcls.backbone.probing import evaluating
-from mlcls.cam import CAM
-from mlcls.cam.classes import class_indices
+from mlcls.cam import CAM, class_indices
 from mlcls.localize.maps import resized, to_unit_range
 
 Classes = Sequence[int] | Tensor | None

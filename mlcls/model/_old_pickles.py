@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from mlcls.backbone import SIZE_NOTE, Backbone
+from mlcls.backbone.depth import has_attention
 from mlcls.backbone.saving import restore_sizes
 from mlcls.inference import Decisions
 from mlcls.layers import GraphConv
@@ -49,6 +50,8 @@ _ADDED: dict[str, dict[str, object]] = {
         "_is_timm": True,
         "_trainable": None,
         "_may_freeze": True,
+        "_is_transformer": lambda backbone: has_attention(backbone.model),
+        "out_indices": None,
     },
     "mlcls.heads:ADDGCNHead": {"detach_weight": False, "gated": False},
     "mlcls.heads:CADMHead": {"detach_weight": False},

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from mlcls.backbone import check_adapters, inner_backbone, inserted_attention
-from mlcls.backbone.depth import adapter_parameters, depths, is_adapted
+from mlcls.backbone.depth import Depths, adapter_parameters, is_adapted, matched_depths
 from mlcls.backbone.trunks import is_pretrained_transformer, trial_image
 from mlcls.model._wrappers import uncompiled
 
@@ -57,13 +57,13 @@ def param_groups(
     return [group for group in groups.values() if group["params"]]
 
 
-def layers(trunk: nn.Module, coarse: bool) -> tuple[dict[nn.Parameter, int], int]:
+def layers(trunk: nn.Module, coarse: bool) -> Depths:
     """The depth of each pretrained parameter, and the depth of the head."""
     trunk = uncompiled(trunk)
     if (backbone := inner_backbone(trunk)) is not None:
         depth_of, end = backbone.depths(coarse)
     elif (matcher := getattr(trunk, "group_matcher", None)) is not None:
-        depth_of, end = depths(trunk, matcher(coarse=coarse))
+        depth_of, end = matched_depths(trunk, matcher(coarse=coarse))
     else:
         children = [weights for child in trunk.children() if (weights := list(child.parameters()))]
         depth_of = {weight: depth for depth, weights in enumerate(children) for weight in weights}

@@ -75,9 +75,10 @@ def check_text_tower(encoder: Encoder, **options: Any) -> None:
     if not has_text_tower(encoder, **options):
         what = type(encoder).__name__ if isinstance(encoder, nn.Module) else encoder
         raise ValueError(
-            "expected a whole SigLIP, SigLIP 2 or CLIP of transformers, such as "
-            f"'{_PREFIX}google/siglip2-base-patch16-224', but {what} has no text tower that "
-            "can be used; without one, choose a head that learns from labels, such as 'lse_pool'"
+            "expected a whole SigLIP, SigLIP 2 of a fixed resolution (not NaFlex) or CLIP of "
+            "transformers, such as "
+            f"'{_PREFIX}google/siglip2-base-patch16-224', got {what}; with another "
+            "backbone, choose a head that learns from labels, such as 'lse_pool'"
         )
 
 

@@ -40,6 +40,19 @@ def test_a_layer_that_was_split_in_two(tmp_path):
     assert_close(current_weights(backbone, saved, {}), expected, rtol=0, atol=0)
 
 
+def test_a_later_releases_gated_layer_opens_in_any_release():
+    config = transformers.Dinov2Config(**VIT, use_swiglu_ffn=True)
+    backbone = Backbone(transformers.Dinov2Model(config))
+    own, later = backbone.state_dict(), {}
+    for key, tensor in own.items():
+        if "weights_in" in key:
+            for name, half in zip(("gate_proj", "up_proj"), tensor.chunk(2), strict=True):
+                later[key.replace("weights_in", name)] = half
+        else:
+            later[key.replace("weights_out", "down_proj")] = tensor
+    assert_close(current_weights(backbone, later, {}), own, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_next_rename(lora, tmp_path, monkeypatch):
     """A later release knows the published names and its own, but not those in between."""

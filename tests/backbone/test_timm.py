@@ -296,11 +296,15 @@ def test_compiles_and_exports_with_a_dynamic_batch():
     ("name", "options", "message"),
     [
         ("resnet_18", {}, "did you mean 'resnet18'"),
-        ("test_resnet", {"features_only": True}, "num_stages chooses"),
+        ("test_resnet", {"features_only": True}, "out_indices chooses"),
         ("test_resnet", {"num_classes": 5}, "no classifier"),
         ("test_resnet", {"num_stages": 0}, "num_stages to be a positive integer"),
         ("test_resnet", {"img_size": (3, 64, 64)}, r"\(height, width\)"),
         ("test_resnet", {"img_size": 64.5}, "img_size to be a positive integer"),
+        ("test_resnet", {"out_indices": (3, 5)}, "from 0 to 4"),
+        ("test_resnet", {"out_indices": (3, 2)}, "rising numbers"),
+        ("test_resnet", {"out_indices": 3}, "pass num_stages"),
+        ("test_resnet", {"out_indices": [4], "embedding": True}, "either an embedding"),
         ("test_vit", {"img_size": 70}, "choose another img_size"),
         ("mvitv2_tiny", {"img_size": SIZE}, "choose another img_size"),
         ("test_vit", {"patch_drop_rate": 0.5}, "holes in the feature map"),
@@ -315,9 +319,8 @@ def test_refuses_bad_options(name, options, message):
 def test_refuses_what_it_cannot_wrap():
     with pytest.raises(ValueError, match="already built"):
         Backbone(timm.create_model("test_resnet"), pretrained=True)
-    for trunk in (nn.Conv2d(3, 8, 1), timm.create_model("test_resnet", features_only=True)):
-        with pytest.raises(TypeError, match=r"Classifier\(trunk"):
-            Backbone(trunk)
+    with pytest.raises(TypeError, match=r"Classifier\(trunk"):
+        Backbone(nn.Conv2d(3, 8, 1))
     with pytest.raises(ValueError, match=r"\(B, 3, H, W\), got \(2, 64, 64, 3\)"):
         Backbone("test_resnet")(torch.zeros(2, 64, 64, 3))
 

@@ -150,6 +150,34 @@ def test_photos_are_prepared_as_by_the_checkpoints_processor(stated, tmp_path):
     assert_close(model.transform()(photo), processor(photo, return_tensors="pt").pixel_values[0])
 
 
+@pytest.mark.parametrize(
+    ("processor", "size"),
+    [
+        ({"size": {"height": 48, "width": 64}, "crop_size": 32, "do_center_crop": False}, (48, 64)),
+        ({"size": {"shortest_edge": 48}, "crop_size": {"height": 32, "width": 40}}, (32, 40)),
+        ({"size": {"max_height": 48, "max_width": 64}}, (48, 64)),
+        ({"size": {"min_pixels": 1024}}, None),
+    ],
+    ids=str,
+)
+def test_the_size_is_that_of_the_processors_last_step(processor, size, tmp_path):
+    tiny_model("vit").save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
+    if size is None:
+        with pytest.raises(ValueError, match="img_size"):
+            Backbone(f"transformers:{tmp_path}")
+    else:
+        assert Backbone(f"transformers:{tmp_path}").input_size[1:] == size
+    assert Backbone(f"transformers:{tmp_path}", img_size=16).input_size[1:] == (16, 16)
+
+
+@pytest.mark.parametrize("head", ["avg_pool", "text_match"])
+def test_a_naflex_checkpoint_is_refused_as_such(head, tmp_path):
+    transformers.Siglip2Config().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"fixed resolution.*NaFlex"):
+        create_model(f"transformers:{tmp_path}", head, class_names=["cat"], pretrained=True)
+
+
 @pytest.mark.parametrize("cast", ["the original", "the backbone", "its model", "there and back"])
 def test_no_cast_rounds_the_rotary_frequencies(cast):
     def frequencies(model):
