@@ -1,9 +1,9 @@
-"""ADD-GCN (Ye et al., ECCV 2020) on your own photos.
+"""ADD-GCN (Ye et al., ECCV 2020) on your own images.
 
     python examples/add_gcn.py --photos photos --table tags.csv
 
 The table has the columns `image` and `tags`, as in `a.jpg,cat|dog`.
-Its column `split`, if it has one, says which photos are for `train`, `val` and `test`.
+Its column `split`, if it has one, says which images are for `train`, `val` and `test`.
 """
 
 import argparse
@@ -21,7 +21,7 @@ LEARNING_RATE = 3e-3
 
 
 class Photos(Dataset):
-    """Whole photos, with colours varied. A crop could cut a label off."""
+    """Whole images, with colours varied. A crop could cut a label off."""
 
     def __init__(self, files: list[Path], targets: Tensor, model: mlcls.Classifier) -> None:
         self.files, self.targets = files, targets
@@ -50,7 +50,8 @@ def main(arguments: list[str] | None = None) -> None:
 
     table = mlcls.labels.read_table(args.table, id="image", tags="tags", separator="|")
     ids, names, targets = table
-    train_rows, val_rows, test_rows = table.split()
+    files = [args.photos / name for name in ids]
+    train_rows, val_rows, test_rows = table.split(photos=files)
     model = mlcls.create_model(
         args.backbone,
         "add_gcn",
@@ -59,7 +60,6 @@ def main(arguments: list[str] | None = None) -> None:
         img_size=args.size,
     ).to(DEVICE)
 
-    files = [args.photos / name for name in ids]
     train = Subset(Photos(files, targets, model), train_rows)
     loader = DataLoader(train, args.batch_size, shuffle=True, num_workers=4 * (DEVICE == "cuda"))
 
@@ -87,7 +87,7 @@ def main(arguments: list[str] | None = None) -> None:
         print(f"epoch {epoch + 1}: loss {total / len(loader):.3f}")
 
     logits = model.predict_logits([files[row] for row in test_rows])
-    print(mlcls.metrics.multilabel_metrics(logits, targets[test_rows]))
+    print(mlcls.metrics.multilabel_metrics(logits, targets[test_rows], from_logits=True))
     logits = model.predict_logits([files[row] for row in val_rows])
     model.tune_decisions(logits, targets[val_rows])
     model.save_pretrained(args.save)

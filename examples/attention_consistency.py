@@ -1,9 +1,10 @@
-"""Attention consistency (Guo et al., CVPR 2019) on your own photos.
+"""Attention consistency (Guo et al., CVPR 2019) on your own images.
 
     python examples/attention_consistency.py --photos photos --table tags.csv
 
 The table has the columns `image` and `tags`, as in `a.jpg,cat|dog`.
-Its column `split`, if it has one, says which photos are for `train`, `val` and `test`.
+Its column `split`, if it has one, says which images are for `train`, `val` and `test`.
+For standing people, pass `--size 256 128`.
 """
 
 import argparse
@@ -19,16 +20,19 @@ from mlcls.losses import AttentionConsistencyLoss, WeightedBCELoss
 from mlcls.transforms import HorizontalFlip
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-LEARNING_RATE = 1e-2
-CONSISTENCY_WEIGHT = 0.1
+LEARNING_RATE, CNN_LEARNING_RATE, WEIGHT_DECAY = 1e-3, 2e-4, 0.05
+CONSISTENCY_WEIGHT = 1.0  # for a network that trains as a whole
 
 
 class Photos(Dataset):
-    """Whole photos, with colours varied. A crop could cut a label off."""
+    """Mild crops of the images, with colours varied."""
 
     def __init__(self, files: list[Path], targets: Tensor, model: mlcls.Classifier) -> None:
         self.files, self.targets = files, targets
-        self.transform = model.transform(augment=v2.ColorJitter(0.3, 0.3))
+        _, height, width = model.backbone.input_size
+        ratios = (width / height * 3 / 4, width / height * 4 / 3)
+        crop = v2.RandomResizedCrop((height, width), (0.8, 1), ratios)
+        self.transform = model.transform(augment=v2.Compose([crop, v2.ColorJitter(0.2, 0.2)]))
 
     def __len__(self) -> int:
         return len(self.files)
@@ -41,10 +45,10 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=Path, required=True)
     parser.add_argument("--table", type=Path, required=True)
-    parser.add_argument("--backbone", default="resnet18.a1_in1k")
+    parser.add_argument("--backbone", default="resnet50.tv_in1k")
     parser.add_argument("--no-pretrained", dest="pretrained", action="store_false")
-    parser.add_argument("--size", type=int, default=224)
-    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--size", type=int, nargs="+", default=[224], help="or height and width")
+    parser.add_argument("--epochs", type=int, default=15)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--save", default="runs/attention_consistency")
     args = parser.parse_args(arguments)
@@ -52,29 +56,32 @@ def main(arguments: list[str] | None = None) -> None:
 
     table = mlcls.labels.read_table(args.table, id="image", tags="tags", separator="|")
     ids, names, targets = table
-    train_rows, val_rows, test_rows = table.split()
+    files = [args.photos / name for name in ids]
+    train_rows, val_rows, test_rows = table.split(photos=files)
     model = mlcls.create_model(
         args.backbone,
         "avg_pool",
         class_names=names,
         pretrained=args.pretrained,
-        img_size=args.size,
-        detach_weight=True,
+        img_size=(args.size[0], args.size[-1]),
+        detach_weight=True,  # or the loss could fall by shrinking the classifier's weights
     ).to(DEVICE)
 
-    files = [args.photos / name for name in ids]
     train = Subset(Photos(files, targets, model), train_rows)
     loader = DataLoader(train, args.batch_size, shuffle=True, num_workers=4 * (DEVICE == "cuda"))
 
     flip = HorizontalFlip()
     consistency = AttentionConsistencyLoss(flip)
     criterion = WeightedBCELoss(targets[train_rows].mean(dim=0)).to(DEVICE)
-    groups = model.param_groups(LEARNING_RATE)
+    # A pretrained transformer needs the far lower rate that it gets by default.
+    backbone_lr = None if model.backbone.is_transformer else CNN_LEARNING_RATE
+    groups = model.param_groups(LEARNING_RATE, backbone_lr=backbone_lr, weight_decay=WEIGHT_DECAY)
     optimizer = torch.optim.AdamW(groups)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer,
         [group["lr"] for group in groups],
         args.epochs * len(loader),
+        pct_start=0.15,
         cycle_momentum=False,
     )
     for epoch in range(args.epochs):
@@ -93,7 +100,7 @@ def main(arguments: list[str] | None = None) -> None:
         print(f"epoch {epoch + 1}: loss {total / len(loader):.3f}")
 
     logits = model.predict_logits([files[row] for row in test_rows])
-    print(mlcls.metrics.multilabel_metrics(logits, targets[test_rows]))
+    print(mlcls.metrics.multilabel_metrics(logits, targets[test_rows], from_logits=True))
     logits = model.predict_logits([files[row] for row in val_rows])
     model.tune_decisions(logits, targets[val_rows])
     model.save_pretrained(args.save)

@@ -1,8 +1,8 @@
-"""Interventional attention (Chen, Wang and Pan) on your own photos, with one label each.
+"""Interventional attention (Chen, Wang and Pan) on your own images, with one label each.
 
     python examples/interventional.py --photos birds
 
-The folder holds one folder of photos for each class. Every fifth photo is held out.
+The folder holds one folder of images for each class. Every fifth image is held out.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import mlcls
-from mlcls.transforms import attention_crop, attention_erase, mean_attention_crop
+from mlcls.transforms import attention_crop_and_erase, mean_attention_crop
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LEARNING_RATE, BACKBONE_LEARNING_RATE = 3e-4, 5e-4
@@ -46,7 +46,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     rows = torch.arange(len(folder))
     augment = v2.Compose([v2.RandomResizedCrop(args.size, (0.5, 1)), v2.RandomHorizontalFlip()])
-    # The model's transform takes a path, and reads the photo as `predict` does.
+    # The model's transform takes a path, and reads the image as `predict` does.
     train = Subset(ImageFolder(args.photos, loader=model.transform(augment)), rows[rows % 5 < 4])
     test = Subset(ImageFolder(args.photos, loader=model.transform()), rows[4::5])
     loader = DataLoader(train, args.batch_size, shuffle=True, num_workers=4 * (DEVICE == "cuda"))
@@ -68,8 +68,7 @@ def main(arguments: list[str] | None = None) -> None:
             with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
                 # The logits are the effect: what the attention adds over a random one.
                 out = model(images)
-                cropped = attention_crop(images, out.attention)
-                erased = attention_erase(images, out.attention)
+                cropped, erased = attention_crop_and_erase(images, out.attention)
                 logits = torch.cat([out.logits, model(torch.cat([cropped, erased])).logits])
                 loss = cross_entropy(logits, target.repeat(3))
                 loss = loss + CENTER_WEIGHT * center_loss(out.parts, target)
@@ -80,7 +79,7 @@ def main(arguments: list[str] | None = None) -> None:
             total += loss.detach()
         print(f"epoch {epoch + 1}: loss {total / len(loader):.3f}")
 
-    # The extra views skew BatchNorm's running statistics away from those of whole photos.
+    # The extra views skew BatchNorm's running statistics away from those of whole images.
     torch.optim.swa_utils.update_bn(loader, model, DEVICE)
     model.eval()
     alone = with_crop = 0
@@ -91,7 +90,7 @@ def main(arguments: list[str] | None = None) -> None:
             closer = model(mean_attention_crop(images, out.attention))  # from CAL, not this paper
             alone += (out.logits.argmax(dim=1) == target).sum()
             with_crop += ((out.logits + closer.logits).argmax(dim=1) == target).sum()
-    print(f"top-1 accuracy {100 * alone / len(test):.1f} on {len(test)} photos")
+    print(f"top-1 accuracy {100 * alone / len(test):.1f} on {len(test)} images")
     print(f"{100 * with_crop / len(test):.1f} with a second look at the attended region")
     model.save_pretrained(args.save)
 

@@ -1,4 +1,4 @@
-"""Train any multi-label head on your own photos and table of tags, and print its scores."""
+"""Train any multi-label head on your own images and table of labels, and print its scores."""
 
 from recipes.table import main
 

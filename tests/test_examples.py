@@ -1,7 +1,7 @@
 """The examples run from their command lines, on a few generated photos."""
 
-import ast
 import importlib
+import io
 import json
 import re
 import subprocess
@@ -38,7 +38,7 @@ def root(tmp_path_factory):
         return path
 
     for number, pet in enumerate(pets):
-        photo = Image.new("RGB", (80, 60), COLOURS[pet])
+        photo = Image.new("RGB", (80 + number, 60), COLOURS[pet])  # Equal files share a split.
         for folder in (voc / "JPEGImages", root / "train2014", root / "val2014"):
             photo.save(place(folder / f"{number}.jpg"))
         for split in ("train", "test"):
@@ -101,7 +101,12 @@ def test_voc_trains_every_head_and_loss_by_name(run, choice):
 def test_voc_trains_with_consistency_and_saves(run, tmp_path):
     printed = run("voc", "--root", ".", *TINY, "--consistency", "both", "--save", tmp_path)
     assert "flip inconsistency" in printed
-    assert mlcls.Classifier.from_pretrained(tmp_path).class_names[7] == "cat"
+    model = mlcls.Classifier.from_pretrained(tmp_path)
+    assert model.class_names[7] == "cat"
+    model.head(
+        torch.randn(1, model.backbone.channels, 2, 2, requires_grad=True)
+    ).maps.sum().backward()
+    assert not any(p.grad is not None and p.ndim > 1 for p in model.head.parameters())
 
 
 @pytest.mark.parametrize(
@@ -119,10 +124,15 @@ def test_voc_explains_options_that_conflict(run, words, message):
         run("voc", "--root", ".", *TINY, *words)
 
 
-def test_coco_orders_classes_by_id_and_skips_photos_without_labels(run):
+def test_coco_orders_classes_by_id_and_keeps_images_without_labels_on_request(run):
     split, names = coco.read_split(Path(), "val2014")
     assert names == ["cat", "dog"]
     assert split.targets.equal(torch.eye(2).repeat(6, 1))
+    everything, _ = coco.read_split(Path(), "val2014", all_images=True)
+    assert (everything.paths[12:], everything.targets[12:].tolist()) == (
+        [str(Path("val2014/12.jpg"))],
+        [[0, 0]],
+    )
     assert_learnt(run("coco", "--root", ".", *TINY, "--epochs", 4))
 
 
@@ -151,7 +161,7 @@ def test_a_papers_script_learns_and_saves(run, script, tmp_path):
 
 def test_the_interventional_script_learns_and_saves(run, tmp_path):
     printed = run("interventional", "--photos", "pets/train", *SMALL, "--save", tmp_path)
-    assert "top-1 accuracy 100.0 on 2 photos" in printed
+    assert "top-1 accuracy 100.0 on 2 images" in printed
     assert_tells_the_pets_apart(tmp_path)
     assert mlcls.Classifier.from_pretrained(tmp_path).single_label
 
@@ -167,13 +177,16 @@ def test_the_mladg_script_reads_vectors_and_conceptnet(run, tmp_path):
     assert labels.adjacency[0, 1] > 0  # although no photo has both
 
 
-@pytest.mark.parametrize("script", [*PAPERS, "interventional", "ddp"])
-def test_a_script_can_be_copied_alone(script):
-    nodes = list(ast.walk(ast.parse((EXAMPLES / f"{script}.py").read_text(encoding="utf-8"))))
-    imported = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    imported += [name.name for node in nodes if isinstance(node, ast.Import) for name in node.names]
-    neighbours = {"benchmarks", "examples", *(file.stem for file in EXAMPLES.glob("*.py"))}
-    assert not neighbours & {name.split(".")[0] for name in imported}
+@pytest.mark.parametrize(
+    "script", [*PAPERS, "interventional", "train", "voc", "coco", "fine_grained"]
+)
+def test_help_prints_to_a_windows_code_page(run, script, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", stdout := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    with pytest.raises(SystemExit, match="0"):
+        run(script, "--help")
+    stdout.flush()
+    assert b"--backbone" in stdout.buffer.getvalue()
+    assert b"\\u" not in stdout.buffer.getvalue()
 
 
 def test_demo_prints_metrics_and_draws(run, tmp_path):

@@ -1,7 +1,9 @@
 """The trainer survives a real run: kills, resuming, the best epoch, schedules and own heads."""
 
 import csv
+import io
 import json
+import os
 import re
 import shlex
 import signal
@@ -16,10 +18,12 @@ from safetensors.torch import load_file
 from torch.utils.data import TensorDataset
 
 import mlcls
-from examples.recipes import coco, fine_grained, table, training
+from examples.recipes import coco, fine_grained, runs, table, training
+from examples.recipes.batches import TrainingBatches
 from examples.recipes.options import new_parser
 from examples.recipes.photos import Photos, Split, hold_out
 from examples.recipes.runs import Run
+from examples.recipes.steps import smaller_view
 from mlcls.heads import registry
 from tests.backbone.tiny_towers import save_tiny_towers
 
@@ -123,10 +127,14 @@ def interrupt(monkeypatch, owner, name, call, action):
 @pytest.mark.parametrize(
     ("script", "words", "dies_in"),
     [
-        (coco, "--head lse_pool --hold-out 0.25", (torch.Tensor, "backward", 5)),
+        (
+            coco,
+            "--head lse_pool --hold-out 0.25 --ema 0.9 --rand-augment --workers 1",
+            (torch.Tensor, "backward", 5),
+        ),
         (coco, "--head cadm --frozen --optimizer sgd --milestones 2", (torch, "save", 2)),
         (coco, "--head avg_pool --hold-out 0.25", (mlcls.Classifier, "save_pretrained", 1)),
-        (fine_grained, "--hold-out 0.25", (torch.Tensor, "backward", 4)),
+        (fine_grained, "--hold-out 0.25 --ema 0.9 --cutout 0.5", (torch.Tensor, "backward", 4)),
     ],
 )
 def test_an_interrupted_run_resumes_to_the_same_result(script, words, dies_in, monkeypatch, capsys):
@@ -156,43 +164,66 @@ def test_the_same_command_resumes_after_a_kill(own_head, monkeypatch, capsys):
 def test_a_folder_refuses_other_options_photos_and_labels():
     def claim(words="", paths=("birds/a/0.jpg",), label=0):
         args = new_parser(None).parse_args(f"--out run {words}".split())
-        return Run(args, Split(paths, torch.tensor([label])))
+        with Run(args, Split(paths, torch.tensor([label]))) as run:
+            run.keep({"log": [{"epoch": 1}]})
 
     claim()
     claim("--workers 3 --save elsewhere", ["coco/val2014/0.jpg"])
     with pytest.raises(SystemExit, match="differs from this one in epochs"):
         claim("--epochs 9")
     for change in {"paths": ["birds/a/2.jpg"]}, {"label": 1}:
-        with pytest.raises(SystemExit, match="in photos and labels"):
+        with pytest.raises(SystemExit, match="in images and labels"):
             claim(**change)
-    with pytest.raises(SystemExit, match="1 of 1 photos are missing"):
+    with pytest.raises(SystemExit, match="1 of 1 images are missing"):
         claim(paths=["gone.jpg"])
     Path("log.csv").write_text("mine")
     with pytest.raises(SystemExit, match="another program's run"):
         claim("--out .")
+    Path("coco/settings.json").write_text('{"theme": "dark"}')
+    with pytest.raises(SystemExit, match="another program's run"):
+        claim("--out coco")
 
 
-def fit_a_head(words, **options):
-    args = new_parser(None).parse_args(f"--lr 1 --batch-size 2 --workers 0 {words}".split())
+def test_a_folder_serves_one_run_at_a_time(monkeypatch):
+    monkeypatch.setattr(runs, "LOCK_SECONDS", 0)
+    args = new_parser(None).parse_args(["--out", "run"])
+    with Run(args), pytest.raises(SystemExit, match="another run is training"), Run(args):
+        pass
+    with Run(args):
+        pass
+
+
+def settings(words):
+    fixed = "--lr 1 --batch-size 2 --workers 0 --precision float32 --out run"
+    return new_parser(None).parse_args(f"{fixed} {words}".split())
+
+
+def small_logits(model, features, target):
+    return model(features).logits.square().mean()
+
+
+def weights_of(model):
+    return torch.nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
+
+
+def fit_a_head(words, step=small_logits, validate=None):
+    torch.manual_seed(0)
+    args = settings(words)
     model = mlcls.Classifier(torch.nn.Identity(), mlcls.create_head("avg_pool", 3, 2))
     data = TensorDataset(torch.randn(4, 3, 1, 1), torch.eye(4, 2))
-    options = {name: make(model, args) for name, make in options.items()}
-    training.fit(model, lambda model, x, _: model(x).logits.square().mean(), data, args, **options)
+    with Run(args) as run:
+        training.fit(model, step, data, args, run=run, validate=validate)
     return model
 
 
 def test_training_ends_in_the_state_that_was_best_on_validation():
     scores, states = [0.2, 0.7, 0.5, 0.6], []
 
-    def validator(model, args):
-        def validate():
-            states.append(torch.nn.utils.parameters_to_vector(model.parameters()))
-            return scores[len(states) - 1]
+    def validate(model):
+        states.append(weights_of(model))
+        return scores[len(states) - 1]
 
-        return validate
-
-    model = fit_a_head("--epochs 4", validate=validator)
-    final = torch.nn.utils.parameters_to_vector(model.parameters())
+    final = weights_of(fit_a_head("--epochs 4", validate=validate))
     assert [final.equal(state) for state in states] == [False, True, False, False]
 
 
@@ -204,13 +235,132 @@ def test_training_ends_in_the_state_that_was_best_on_validation():
     ],
 )
 def test_the_log_shows_the_schedule_in_steps(words, rates):
-    fit_a_head(f"--epochs 5 --out run {words}", run=lambda model, args: Run(args))
+    fit_a_head(f"--epochs 5 {words}")
     assert [float(row["lr"]) for row in log_of("run")] == pytest.approx(rates)
 
 
-def test_a_run_that_diverges_stops():
-    with pytest.raises(SystemExit, match="not finite after epoch"):
-        fit_a_head("--optimizer sgd --lr 1e30 --precision float32")
+@pytest.mark.parametrize(
+    ("mistake", "advice", "whole_epochs"),
+    [
+        ("--batch-size 5", "lower --batch-size", False),
+        ("--optimizer sgd --lr 1e30", "epoch 1/8; lower --lr", False),
+        ("--optimizer sgd --lr 1e5", "epoch [2-8]/8; lower --lr", True),
+    ],
+)
+def test_the_folder_accepts_the_change_that_a_run_asks_for(mistake, advice, whole_epochs):
+    with pytest.raises(SystemExit, match=advice):
+        fit_a_head(mistake)
+    fit_a_head("--optimizer sgd --lr 0.1")
+    assert max(float(row["lr"]) for row in log_of("run")) <= 0.1
+    assert json.loads(Path("run/settings.json").read_bytes())["lr"] == 0.1
+    assert len([*Path("run").glob("diverged-*/checkpoint.pt")]) == whole_epochs
+
+
+def test_the_moving_average_is_what_is_validated_and_kept():
+    before_each_step, validated = [], []
+
+    def step(model, *batch):
+        before_each_step.append(weights_of(model))
+        return small_logits(model, *batch)
+
+    def validate(model):
+        validated.append(weights_of(model))
+        return len(validated)
+
+    last = weights_of(fit_a_head("--epochs 6 --out plain", step))
+    average, *later = [*before_each_step[1:], last]
+    for steps, weights in enumerate(later, 1):
+        decay = min(0.4, steps / (steps + 9))
+        average = decay * average + (1 - decay) * weights
+    assert not average.allclose(last, atol=1e-3)
+    for out, check in ("last", None), ("best", validate):
+        model = fit_a_head(f"--epochs 6 --ema 0.4 --out {out}", validate=check)
+        torch.testing.assert_close(weights_of(model), average)
+    torch.testing.assert_close(validated[-1], average)
+
+
+class Draws(TensorDataset):
+    def __getitem__(self, index):
+        return torch.tensor(index), torch.rand(()), torch.tensor(os.getpid())
+
+
+def test_workers_stay_between_epochs_and_draw_by_the_epoch_alone():
+    def epochs(workers, *numbers):
+        batches = TrainingBatches(Draws(torch.empty(6)), settings(f"--workers {workers}"))
+        state = torch.get_rng_state()
+        found = [[*map(torch.cat, zip(*batches.of_epoch(n, ""), strict=True))] for n in numbers]
+        assert state.equal(torch.get_rng_state())
+        return found
+
+    (*first, workers), (*second, later_workers) = epochs(2, 0, 1)
+    assert workers.equal(later_workers)
+    assert len({*workers.tolist()} - {os.getpid()}) == 2
+    assert not first[0].equal(second[0])
+    assert len({*first[1].tolist(), *second[1].tolist()}) == 12
+    torch.testing.assert_close(epochs(0, 1)[0][:2], second, rtol=0, atol=0)
+
+
+def test_cutout_erases_its_share_and_rand_augment_changes_the_colours():
+    Image.new("RGB", (90, 90), (200, 40, 40)).save("red.png")
+    backbone, split = mlcls.Backbone("test_resnet"), Split(["red.png"] * 20, torch.zeros(20))
+
+    def views(words):
+        photos = Photos(split, backbone, training=settings(f"--size 64x32 {words}"))
+        return torch.stack([image for image, _ in map(photos.__getitem__, range(20))])
+
+    assert (views("--cutout 0.5") == 0).all(1).sum((1, 2)).tolist() == [32 * 16] * 20
+    colours = [len(views(w)[:, 0, 32, 16].unique()) for w in ("", "--rand-augment", "--jitter 0.2")]
+    assert colours[0] == 1 < min(colours[1:])
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "small"), [(224, 32, 192), (288, 32, 256), (224, 14, 196), (64, 32, 32)]
+)
+def test_the_smaller_view_has_the_papers_sizes(size, stride, small):
+    assert smaller_view(size, stride)(torch.empty(1, 1, size, size)).shape[2:] == (small, small)
+
+
+def test_decay_all_reaches_norms_and_biases():
+    model = mlcls.create_model("test_resnet", num_classes=2)
+    for words, decays in ("", {0, 0.01}), ("--decay-all", {0.01}):
+        optimizer = training.create_optimizer(model, settings(f"--optimizer sgd {words}"))
+        assert {group["weight_decay"] for group in optimizer.param_groups} == decays
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("decay", ["", "--layer-decay 0.8"])
+@pytest.mark.parametrize(("script", "head"), [(coco, "lse_pool"), (fine_grained, "avg_pool")])
+def test_a_pretrained_transformer_gets_a_safe_rate(script, head, decay, tmp_path, monkeypatch):
+    def rates(optimizer, *_):
+        groups = [group for group in optimizer.param_groups if "backbone" in group["name"]]
+        raise SystemExit(max(group["lr"] for group in groups))
+
+    monkeypatch.setattr(training, "create_schedule", rates)
+    words = f"--head {head} --pretrained --backbone {save_tiny_towers(tmp_path / 't')} {decay}"
+    with pytest.raises(SystemExit) as default:
+        train(words, script)
+    assert 1e-5 <= default.value.code <= 3e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [(coco, "--head cadm --consistency both --size 64"), (fine_grained, "--no-fused --ema 0.9")],
+)
+def test_a_step_compiles_to_one_graph_with_the_eager_result(script, words, monkeypatch):
+    compile, graphs = torch.compile, []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda step, mode: compile(step, backend=backend))
+    words += " --epochs 2 --batch-size 8 --precision float32"
+    train(f"{words} --out eager", script)
+    train(f"{words} --out compiled --compile", script)
+    assert len(graphs) == 1
+    eager, compiled = ([float(row["loss"]) for row in log_of(run)] for run in ("eager", "compiled"))
+    assert compiled == pytest.approx(eager, rel=0.02)  # A GPU's sums vary from run to run.
 
 
 @pytest.mark.parametrize(("count", "share", "held"), [(199, None, 0), (200, None, 20), (200, 0, 0)])
@@ -265,6 +415,21 @@ def test_a_table_trains_only_on_its_training_rows(layout, monkeypatch):
     table.main(f"--photos coco/val2014 --table tags.csv {TINY} {layout} --save model".split())
     assert seen == {True: set(range(8)), False: set(range(8, 16))}
     assert mlcls.Classifier.from_pretrained("model").class_names == ["cat", "dog"]
+
+
+def test_a_table_with_another_separator_is_refused_until_it_is_stated():
+    Path("tags.csv").write_text("image,tags\n0.jpg,cat dog\n1.jpg,dog\n2.jpg,cat")
+    with pytest.raises(ValueError, match="separator"):
+        table.main(f"--photos coco/val2014 --table tags.csv {TINY}".split())
+
+
+@pytest.mark.slow
+def test_class_names_print_to_a_windows_code_page(monkeypatch):
+    for file in Path("coco/annotations").iterdir():
+        file.write_text(file.read_text().replace('"cat"', json.dumps("猫")))
+    monkeypatch.setattr(sys, "stdout", stdout := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    train("--head avg_pool --epochs 1")
+    assert b"mAP" in stdout.buffer.getvalue()
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ from examples.recipes.frozen import (
     logits_of,
     predict,
 )
-from examples.recipes.learning_rates import DINOV2, RESNET, multi_label_learning_rate
+from examples.recipes.learning_rates import DINOV2, MULTI_LABEL, RESNET, UNMEASURED
 from examples.recipes.multilabel import hide_labels, label_options, multilabel_parser
 from examples.recipes.photos import read_tagged
 from examples.recipes.processes import DEVICE
@@ -115,7 +115,7 @@ class Study:
             row.name,
             lambda lr, seed: self.train(row, lr, seed),
             self.options.out / "frozen" / self.data / self.backbone.rpartition("/")[2],
-            like.lr if like else multi_label_learning_rate(row.head, self.backbone),
+            like.lr if like else MULTI_LABEL[row.head].get(self.backbone, UNMEASURED),
             seeds=3 if everything else row.seeds,
             climb=everything or not (like or slow),
         )

@@ -131,7 +131,7 @@ def study(options: argparse.Namespace, name: str) -> dict[str, Run]:
     torch.manual_seed(0)
     head = create_head(kind, backbone.channels, len(voc.NAMES), **head_options)
     features = cached_features(voc.read_split(options.data, "train"), args, backbone=backbone)
-    fit_head(head, features, multi_label_learning_rate(kind, name))
+    fit_head(head, features, multi_label_learning_rate(kind, transformer=backbone.is_transformer))
     model = Classifier(backbone, head).to(DEVICE).eval()
     val = read_examples(options.data, "val", VALIDATION_IMAGES, backbone)
     test = read_examples(options.data, "test", TEST_IMAGES, backbone)

@@ -9,21 +9,22 @@ from torch.optim.swa_utils import update_bn
 from torchvision.datasets import ImageFolder
 
 import mlcls
-from mlcls.transforms import attention_crop, attention_erase, mean_attention_crop
+from mlcls.transforms import attention_crop_and_erase, mean_attention_crop
 
+from .batches import ScoringBatches, TrainingBatches
 from .learning_rates import FINE_GRAINED, FINE_GRAINED_BACKBONE
-from .options import new_parser
+from .options import new_parser, parse
 from .photos import Photos, Split, hold_out
 from .processes import DEVICE, RANK, process_group, say
 from .runs import Run
-from .training import batches, fit, outputs_on
+from .training import fit, outputs_on
 
 RECIPE = {
     "effect": "train and predict with the effect, not with the factual logits",
     "smoothing": "label smoothing of 0.1",
     "center": "the centre loss",
     "crop": "also train on a crop around one attention map",
-    "erase": "also train with one attention map erased",
+    "erase": "also train with that map erased",
     "fused": "fused attention after every block of the backbone",
     "test-crop": "CAL's test: average each prediction with that of a crop around the attention",
 }
@@ -37,10 +38,10 @@ def fine_grained_parser() -> argparse.ArgumentParser:
     add("--head", choices=["interventional", "avg_pool"], default="interventional", help="the head")
     for part, meaning in RECIPE.items():
         add(f"--{part}", action=argparse.BooleanOptionalAction, default=True, help=meaning)
-    add("--center-weight", type=float, default=2.0, help="α")
+    add("--center-weight", type=float, default=2.0, help="of the centre loss")
     add("--freeze", nargs="*", default=[], help="backbone modules to leave as they are, by name")
     add("--figure", help="a file for a picture of attention, crops and erased views")
-    parser.set_defaults(batch_size=16, backbone_lr=FINE_GRAINED_BACKBONE)
+    parser.set_defaults(batch_size=16)
     return parser
 
 
@@ -51,8 +52,7 @@ class Recipe:
         attends = args.head == "interventional"
         self.field = "factual_logits" if attends and not args.effect else "logits"
         self.cross_entropy = nn.CrossEntropyLoss(label_smoothing=0.1 * args.smoothing)
-        self.views = [attention_crop] * (attends and args.crop)
-        self.views += [attention_erase] * (attends and args.erase)
+        self.views = ["crop"] * (attends and args.crop) + ["erase"] * (attends and args.erase)
         self.test_crop = attends and args.test_crop
         self.center_weight = args.center_weight * (attends and args.center)
         self.stateful = []
@@ -64,7 +64,8 @@ class Recipe:
         out = model(images)
         loss = self.cross_entropy(getattr(out, self.field), target)
         if self.views:
-            extra = model(torch.cat([view(images, out.attention) for view in self.views]))
+            crops, erased = attention_crop_and_erase(images, out.attention)
+            extra = model(torch.cat([{"crop": crops, "erase": erased}[v] for v in self.views]))
             count = len(self.views)
             extra_loss = self.cross_entropy(getattr(extra, self.field), target.repeat(count))
             loss = (loss + count * extra_loss) / (1 + count)
@@ -80,9 +81,11 @@ class Recipe:
             closer = getattr(model(mean_attention_crop(images, out.attention)), self.field)
         return torch.stack([whole, (whole + closer) / 2], dim=1)
 
-    def predict(self, model: mlcls.Classifier, split: Split, args: argparse.Namespace) -> Tensor:
+    def predict(
+        self, model: mlcls.Classifier, batches: ScoringBatches, args: argparse.Namespace
+    ) -> Tensor:
         """The two sets of logits, as (2, N, K)."""
-        return outputs_on(Photos(split, model.backbone), model, args, self.logits).transpose(0, 1)
+        return outputs_on(batches, model, args, self.logits).transpose(0, 1)
 
 
 def read_splits(root: Path, validate: bool) -> tuple[Split, Split, list[str]]:
@@ -107,8 +110,8 @@ def train_model(
     args: argparse.Namespace,
     train: Split,
     names: list[str],
-    val: Split | None = None,
-    run: Run | None = None,
+    val: Split,
+    run: Run,
 ) -> tuple[mlcls.Classifier, Recipe]:
     torch.manual_seed(args.seed)
     model = mlcls.create_model(
@@ -123,23 +126,27 @@ def train_model(
     ).to(memory_format=torch.channels_last)
     for name in args.freeze:
         model.backbone.model.get_submodule(name).requires_grad_(False)
+    if args.backbone_lr is None and not model.backbone.is_transformer:
+        args.backbone_lr = FINE_GRAINED_BACKBONE
     recipe = Recipe(model, args)
-    photos = Photos(train, model.backbone, augment=True, size=args.size)
+    photos = Photos(train, model.backbone, training=args)
+    whole = TrainingBatches(photos, args)
+    val_batches = ScoringBatches(Photos(val, model.backbone), args)
 
-    def renew_batch_norm() -> None:
-        if recipe.views:  # They skew its running statistics away from those of whole photos.
+    def renew_batch_norm(model: mlcls.Classifier) -> None:
+        if recipe.views:  # They skew its running statistics away from those of whole images.
             torch.manual_seed(args.seed)
-            whole = batches(photos, args, "renewing BatchNorm", shuffle=True, drop_last=True)
-            update_bn(whole, model)
+            update_bn(whole.of_epoch(0, "renewing BatchNorm"), model)
 
-    def validate() -> float:
-        renew_batch_norm()
-        return mlcls.metrics.top_k_accuracy(recipe.predict(model, val, args)[0], val.targets)
+    def validate(candidate: mlcls.Classifier) -> float:
+        renew_batch_norm(candidate)
+        logits = recipe.predict(candidate, val_batches, args)[0]
+        return mlcls.metrics.top_k_accuracy(logits, val.targets)
 
     options = {"run": run, "validate": validate if val else None, "stateful": recipe.stateful}
     fit(model, recipe.step, photos, args, **options)
     if not val:
-        renew_batch_norm()
+        renew_batch_norm(model)
     return model, recipe
 
 
@@ -153,7 +160,7 @@ def save_figure(model: mlcls.Classifier, data: Photos, file: str) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = fine_grained_parser()
-    args = parser.parse_args(arguments)
+    args = parse(parser, arguments)
     if not args.root.is_dir():
         parser.error(f"{args.root} is not a folder")
     if args.figure and args.head != "interventional":
@@ -164,20 +171,20 @@ def main(arguments: list[str] | None = None) -> None:
         args.lr = FINE_GRAINED[args.head]
     train, test, names = read_splits(args.root, args.validate)
     train, val = hold_out(train, args.hold_out)
-    with process_group():
-        run = Run(args, train, val, test)
+    with process_group(), Run(args, train, val, test) as run:
         model, recipe = train_model(args, train, names, val, run)
         # `predict` reads the effect, so a model that never trained it is of no use when saved.
         usable = recipe.field == "logits"
         if RANK == 0 and usable:
             model.save_pretrained(run.model)
+        photos = Photos(test, model.backbone)
         whole, cropped = (
             100 * mlcls.metrics.top_k_accuracy(logits, test.targets)
-            for logits in recipe.predict(model, test, args)
+            for logits in recipe.predict(model, ScoringBatches(photos, args), args)
         )
-    say(f"top-1 accuracy {cropped:.1f} on {len(test)} images")
-    if recipe.test_crop:
-        say(f"{whole:.1f} without the test-time crop, which model.predict does not take")
-    if RANK == 0 and args.figure:
-        save_figure(model, Photos(test, model.backbone), args.figure)
-    run.finish(saved=usable)
+        say(f"top-1 accuracy {cropped:.1f} on {len(test)} images")
+        if recipe.test_crop:
+            say(f"{whole:.1f} without the test-time crop, which model.predict does not take")
+        if RANK == 0 and args.figure:
+            save_figure(model, photos, args.figure)
+        run.finish(saved=usable)

@@ -12,11 +12,12 @@ from torch.utils.data import DataLoader, Dataset, StackDataset
 
 import mlcls
 
+from .batches import Inputs
 from .options import new_parser
 from .photos import Split
 from .processes import DEVICE, RANK
 from .steps import UNKNOWN
-from .training import Inputs, autocast, one_cycle
+from .training import autocast, one_cycle
 
 # From a head, a batch of features, its targets and the epoch, counted from 0, to the loss.
 HeadStep = Callable[[nn.Module, Inputs, Tensor, int], Tensor]

@@ -1,4 +1,4 @@
-"""The learning rates that benchmarks.accuracy chose, for the examples and the manual."""
+"""The learning rates that scored best on validation images."""
 
 RESNET, DINOV2 = "resnet18.a1_in1k", "transformers:facebook/dinov2-small"
 
@@ -17,13 +17,12 @@ MULTI_LABEL = {
     "ml_decoder": {RESNET: 1e-3, DINOV2: 1e-3},
     "query2label": {RESNET: 3e-3, DINOV2: 3e-3},
 }
-# One label per photo, on a ResNet-18 whose last two stages train.
+# One label per image, on a ResNet-18 whose last two stages train.
 FINE_GRAINED = {"avg_pool": 3e-3, "interventional": 3e-4}
-FINE_GRAINED_BACKBONE = 5e-4
+FINE_GRAINED_BACKBONE = 5e-4  # for a CNN; it would ruin a pretrained transformer
 UNMEASURED = 3e-3
 
 
-def multi_label_learning_rate(head: str, backbone: str) -> float:
+def multi_label_learning_rate(head: str, *, transformer: bool) -> float:
     """The head's learning rate on the nearer of the two measured backbones."""
-    is_transformer = any(word in backbone.lower() for word in ("vit", "dino", "clip", "siglip"))
-    return MULTI_LABEL.get(head, {}).get(DINOV2 if is_transformer else RESNET, UNMEASURED)
+    return MULTI_LABEL.get(head, {}).get(DINOV2 if transformer else RESNET, UNMEASURED)

@@ -12,14 +12,16 @@ from torch import Tensor, nn
 
 import mlcls
 from mlcls import labels, metrics
+from mlcls.heads.registry import registration
 
+from .batches import ScoringBatches
 from .frozen import encoded
 from .learning_rates import multi_label_learning_rate
 from .options import new_parser, share
 from .photos import Photos, Split, hold_out
 from .processes import DEVICE, RANK, say
 from .runs import Run
-from .steps import FLIP, LOSSES, UNKNOWN, ConsistencyStep, PlainStep, create_loss
+from .steps import FLIP, LOSSES, UNKNOWN, ConsistencyStep, PlainStep, create_loss, smaller_view
 from .training import Step, fit, outputs_on
 
 
@@ -33,7 +35,7 @@ def multilabel_parser(description: str | None) -> argparse.ArgumentParser:
     add("--frozen", action="store_true", help="train the head alone, on cached features")
     add("--cache", default="runs/features", help="where --frozen keeps the features")
     add("--consistency", choices=["flip", "scale", "both"], help="attention consistency's views")
-    add("--consistency-weight", type=float, default=0.1, help="λ; 0 only augments")
+    add("--consistency-weight", type=float, default=1.0, help="lambda; 0 only augments")
     add("--correlation-weight", type=float, default=0.03, help="of cadm's label correlation loss")
     add("--vectors", help="a word-vector file, for mladg, ml_gcn or ml_decoder")
     add("--conceptnet", help="ConceptNet's assertions, to fuse into mladg's graph")
@@ -62,7 +64,7 @@ def run(
     if val is None:
         train, val = hold_out(train, args.hold_out)
     if not all((split.targets > 0).any() for split in (train, val or train, test)):
-        raise SystemExit("the training, validation or test photos have no label; add more photos")
+        raise SystemExit("the training, validation or test images have no label; add more images")
     train = Split(train.paths, hide_labels(train.targets, args.hide, args.hidden_as))
     torch.manual_seed(args.seed)
     model = mlcls.create_model(
@@ -75,42 +77,56 @@ def run(
         **label_options(args, train.targets, names, aliases),
         **args.head_options,
     ).to(DEVICE)
+    if args.lr is None:
+        args.lr = multi_label_learning_rate(args.head, transformer=model.backbone.is_transformer)
+    with Run(args, train, val, test) as folder:
+        train_and_test(model, args, folder, train, val, test)
+        folder.finish()
+
+
+def train_and_test(
+    model: mlcls.Classifier,
+    args: argparse.Namespace,
+    folder: Run,
+    train: Split,
+    val: Split,
+    test: Split,
+) -> None:
     step = create_step(args, model, train.targets)
-    folder = Run(args, train, val, test)
     if args.frozen:
         trained = mlcls.Classifier(nn.Identity(), model.head)
         train_data, val_data, test_data = (
-            encoded(split, model.backbone, args) if split else None for split in (train, val, test)
+            encoded(split, model.backbone, args) if split else [] for split in (train, val, test)
         )
     else:
         trained = model.to(memory_format=torch.channels_last)
-        train_data = Photos(train, model.backbone, augment=True, size=args.size)
+        train_data = Photos(train, model.backbone, training=args)
         val_data, test_data = Photos(val, model.backbone), Photos(test, model.backbone)
+    val_batches, test_batches = ScoringBatches(val_data, args), ScoringBatches(test_data, args)
     scoring = {"ignore_index": UNKNOWN, "variant": args.ap_variant}
 
-    def validate() -> float:
-        logits = outputs_on(val_data, trained, args)
+    def validate(candidate: mlcls.Classifier) -> float:
+        logits = outputs_on(val_batches, candidate, args)
         return metrics.mean_average_precision(logits, val.targets, **scoring)
 
     fit(trained, step, train_data, args, run=folder, validate=validate if val else None)
     model.eval()
     if val:
-        logits = outputs_on(val_data, trained, args)
+        logits = outputs_on(val_batches, trained, args)
         model.tune_decisions(logits, val.targets, ignore_index=UNKNOWN)
     if RANK == 0:
         model.save_pretrained(folder.model)
 
-    logits = outputs_on(test_data, trained, args)
-    report = metrics.multilabel_metrics(logits, test.targets, **scoring)
-    say(f"\n{report.per_class_table(names)}\n\n{report}")
+    logits = outputs_on(test_batches, trained, args)
+    report = metrics.multilabel_metrics(logits, test.targets, from_logits=True, **scoring)
+    say(f"\n{report.per_class_table(model.class_names)}\n\n{report}")
     if args.consistency:
-        inconsistency = outputs_on(test_data, trained, args, flip_inconsistency).mean()
+        inconsistency = outputs_on(test_batches, trained, args, flip_inconsistency).mean()
         say(f"\nflip inconsistency {inconsistency:.3f}")
-    folder.finish()
 
 
 def complete_options(args: argparse.Namespace) -> None:
-    """Register the user's head, refuse options that conflict, and choose the learning rate."""
+    """Register the user's head, refuse options that conflict, and add those that follow."""
     if args.head_file:
         if not args.head_file.is_file():
             raise SystemExit(f"--head-file {args.head_file} is not a file")
@@ -123,8 +139,8 @@ def complete_options(args: argparse.Namespace) -> None:
         )
     if args.frozen and (args.consistency or args.test_size):
         raise SystemExit("--consistency and --test-size need a backbone that trains; drop --frozen")
-    if args.lr is None:
-        args.lr = multi_label_learning_rate(args.head, args.backbone)
+    if args.consistency and "detach_weight" in registration(args.head).defaults:
+        args.head_options = {"detach_weight": True} | args.head_options
 
 
 def hide_labels(targets: Tensor, share: float, hidden_as: str) -> Tensor:
@@ -158,8 +174,8 @@ def create_step(args: argparse.Namespace, model: mlcls.Classifier, targets: Tens
         model.head.embed.requires_grad_(args.correlation_weight > 0)
     if not args.consistency:
         return step
-    flip, scale = args.consistency != "scale", args.consistency != "flip"
-    return ConsistencyStep(step, flip, scale, args.consistency_weight)
+    shrink = None if args.consistency == "flip" else smaller_view(args.size, model.backbone.stride)
+    return ConsistencyStep(step, args.consistency_weight, args.consistency != "scale", shrink)
 
 
 def flip_inconsistency(model: nn.Module, images: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Photos on disk, as tensors for a backbone."""
 
+import argparse
 import csv
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -64,28 +65,39 @@ def hold_out(train: Split, share: float | None) -> tuple[Split, Split]:
 
 
 class Photos(Dataset):
-    """Photos as the model's `predict` prepares them, or random crops of them, at any `size`."""
+    """Images as the model's `predict` prepares them, or as the options in `training` vary them."""
 
     def __init__(
-        self,
-        split: Split,
-        backbone: mlcls.Backbone,
-        *,
-        augment: bool = False,
-        size: int | tuple[int, int] | None = None,
+        self, split: Split, backbone: mlcls.Backbone, *, training: argparse.Namespace | None = None
     ) -> None:
-        channels, *sides = backbone.input_size
-        if size:
-            sides = [size, size] if isinstance(size, int) else size
-        shape = sides[1] / sides[0]
-        crop = v2.RandomResizedCrop(sides, scale=(0.5, 1), ratio=(shape * 3 / 4, shape * 4 / 3))
-        views = v2.Compose([crop, v2.RandomHorizontalFlip()]) if augment else None
-        preprocessing = replace(backbone.preprocessing, input_size=(channels, *sides))
         self.split = split
-        self.transform = preprocessing.transform(views)
+        if training is None:
+            self.transform = backbone.preprocessing.transform()
+        else:
+            self.transform = training_transform(backbone, training)
 
     def __len__(self) -> int:
         return len(self.split)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         return self.transform(self.split.paths[index]), self.split.targets[index]
+
+
+def training_transform(backbone: mlcls.Backbone, args: argparse.Namespace) -> v2.Compose:
+    """From a path to a tensor of `--size`. Every random number in it comes from torch."""
+    height, width = (args.size, args.size) if isinstance(args.size, int) else args.size
+    ratios = (width / height * 3 / 4, width / height * 4 / 3)
+    views = [
+        v2.RandomResizedCrop((height, width), (args.min_area, 1), ratios),
+        v2.RandomHorizontalFlip(),
+    ]
+    if args.jitter:
+        views.append(v2.ColorJitter(brightness=args.jitter, contrast=args.jitter))
+    if args.rand_augment is not None:
+        bilinear = v2.InterpolationMode.BILINEAR
+        views.append(v2.RandAugment(magnitude=args.rand_augment, interpolation=bilinear, fill=128))
+    input_size = (backbone.input_size[0], height, width)
+    steps = [replace(backbone.preprocessing, input_size=input_size).transform(v2.Compose(views))]
+    if args.cutout:  # After the normalisation, its zeros are the mean colour.
+        steps.append(v2.RandomErasing(1, (args.cutout**2,) * 2, (height / width,) * 2))
+    return v2.Compose(steps)

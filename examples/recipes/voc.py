@@ -9,6 +9,7 @@ from torchvision.datasets import VOCDetection
 import mlcls
 
 from .multilabel import multilabel_parser, run
+from .options import parse
 from .photos import Split
 from .processes import WORLD_SIZE, process_group
 from .steps import UNKNOWN
@@ -52,7 +53,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--root", type=Path, required=True, help="the folder that holds VOCdevkit")
     parser.add_argument("--download", action="store_true", help="fetch the data into --root")
     parser.add_argument("--validate", action="store_true", help="use train and val, not test")
-    args = parser.parse_args(arguments)
+    args = parse(parser, arguments)
     if args.download and WORLD_SIZE > 1:
         parser.error("download with a single process first")
     if not args.download and not (args.root / "VOCdevkit" / "VOC2007").is_dir():
