@@ -77,8 +77,8 @@ def check_text_tower(encoder: Encoder, **options: Any) -> None:
         raise ValueError(
             "expected a whole SigLIP, SigLIP 2 of a fixed resolution (not NaFlex) or CLIP of "
             "transformers, such as "
-            f"'{_PREFIX}google/siglip2-base-patch16-224', got {what}; with another "
-            "backbone, choose a head that learns from labels, such as 'lse_pool'"
+            f"'{_PREFIX}google/siglip2-base-patch16-224', but {what} has no text tower that "
+            "can be used; without one, choose a head that learns from labels, such as 'lse_pool'"
         )
 
 
