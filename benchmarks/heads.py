@@ -1,70 +1,47 @@
-"""Each head's size, FLOPs and share of a training step: `python -m benchmarks.heads`."""
-
-import statistics
-from copy import deepcopy
+"""Each head's parameters and FLOPs on a ResNet-50: `python -m benchmarks.heads`."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import mlcls
-from benchmarks.measure import (
-    DEVICES,
-    Work,
-    describe,
-    forward_backward,
-    interleaved_seconds,
-    table_head,
-    table_row,
-)
+from benchmarks.measure import table_head, table_row
 from mlcls.heads.registry import registration
 
 BATCH, SIZE, CLASSES = 8, 448, 80
+RESNET_STAGES = {512: 8, 1024: 16, 2048: 32}  # Each width, and its stride.
 
 
-def head_step(head: torch.nn.Module, stages: list[Tensor]) -> Work:
-    """Forward and backward through the head and the loss that trains it."""
-    target = torch.rand(len(stages[0]), head.num_classes, device=stages[0].device) < 0.04
-
-    def loss() -> Tensor:
-        out = head(stages if len(stages) > 1 else stages[0])
-        total = mlcls.losses.BCELoss()(out.logits, target)
-        if hasattr(out, "label_vectors"):
-            total = total + mlcls.losses.LabelCorrelationLoss()(out.label_vectors, target)
-        return total
-
-    return forward_backward(loss, *stages, head)
+def num_stages(head: str) -> int:
+    return registration(head).backbone_options({})["num_stages"]
 
 
-def forward_gigaflops(head: torch.nn.Module, stages: list[Tensor]) -> float:
+def documented_loss(out: tuple, target: Tensor) -> Tensor:
+    """The loss that trains all of a head."""
+    loss = mlcls.losses.BCELoss()(out.logits, target)
+    if isinstance(out, mlcls.heads.CADMOutput):
+        loss = loss + 0.03 * mlcls.losses.LabelCorrelationLoss()(out.label_vectors, target)
+    return loss
+
+
+def forward_gigaflops(head: nn.Module, features: Tensor | list[Tensor]) -> float:
     # The counter does not see inside the CPU's fused attention.
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        deepcopy(head).eval()(stages if len(stages) > 1 else stages[0])
-    return counter.get_total_flops() / len(stages[0]) / 1e9
+        head.eval()(features)
+    return counter.get_total_flops() / BATCH / 1e9
 
 
 def main() -> None:
-    for device in DEVICES:
-        backbone = mlcls.Backbone("resnet50", num_stages=3).to(device)
-        images = torch.randn(BATCH, 3, SIZE, SIZE, device=device)
-        with torch.no_grad():
-            stages = backbone(images)
-        works, costs = [forward_backward(lambda b=backbone, x=images: b(x)[-1], backbone)], []
-        for name in mlcls.list_heads():
-            inputs = stages[-registration(name).backbone_options({})["num_stages"] :]
-            widths = [stage.shape[1] for stage in inputs]
-            head = mlcls.create_head(name, widths if widths[1:] else widths[0], CLASSES).to(device)
-            works.append(head_step(head, inputs))
-            parameters = sum(parameter.numel() for parameter in head.parameters())
-            costs.append(
-                [f"`{name}`", f"{parameters / 1e6:.2f}", f"{forward_gigaflops(head, inputs):.2f}"]
-            )
-        trunk, *heads = map(statistics.median, interleaved_seconds(works, device, rounds=3))
-        print(f"\n{describe(device)}; ResNet-50, {BATCH} images of {SIZE} px, K = {CLASSES}\n")
-        print(table_head("Head", "Parameters, M", "GFLOPs per image", "Share of a step"))
-        for cost, seconds in zip(costs, heads, strict=True):
-            print(table_row([*cost, f"{seconds / (trunk + seconds):.1%}"]))
+    stages = [torch.randn(BATCH, d, SIZE // s, SIZE // s) for d, s in RESNET_STAGES.items()]
+    print(f"\nResNet-50, {BATCH} images of {SIZE} px, K = {CLASSES}\n")
+    print(table_head("Head", "Parameters, M", "GFLOPs per image"))
+    for name in mlcls.list_heads():
+        read = slice(-num_stages(name), None) if num_stages(name) > 1 else -1
+        head = mlcls.create_head(name, list(RESNET_STAGES)[read], CLASSES)
+        millions = sum(parameter.numel() for parameter in head.parameters()) / 1e6
+        flops = forward_gigaflops(head, stages[read])
+        print(table_row([f"`{name}`", f"{millions:.2f}", f"{flops:.2f}"]))
 
 
 if __name__ == "__main__":

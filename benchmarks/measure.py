@@ -1,5 +1,6 @@
 """Time and peak memory of a piece of work, and Markdown tables of them."""
 
+import argparse
 import os
 import platform
 import statistics
@@ -17,6 +18,13 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 Work = Callable[[], object]
 DEVICES = [torch.device(name) for name in ["cpu"] + ["cuda"] * torch.cuda.is_available()]
+
+
+def parser_with_device(description: str | None) -> argparse.ArgumentParser:
+    """A parser whose `device` is the GPU where there is one, since that is what users wait for."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--device", type=torch.device, default=DEVICES[-1], help="cpu or cuda")
+    return parser
 
 
 def describe(device: torch.device) -> str:
@@ -44,6 +52,24 @@ def forward_backward(forward: Callable[[], Tensor], *leaves: Tensor | nn.Module)
         return output, torch.autograd.grad(output, inputs, upstream, allow_unused=True)[0]
 
     return work
+
+
+def captured(step: Work) -> Work:
+    """Run the step twice, then record it as a CUDA graph. A replay gives the step's result."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(2):
+            step()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        result = step()
+
+    def replay() -> object:
+        graph.replay()
+        return result
+
+    return replay
 
 
 def interleaved_seconds(

@@ -74,17 +74,17 @@ def head_operators(name: str, **options: Any) -> Counter[str]:
 
 
 def losses(
-    batch: int = BATCH, classes: int = CLASSES, width: int = CHANNELS, side: int = SIDE
-) -> Iterator[tuple[str, Callable[..., Tensor], list[Tensor]]]:
+    batch: int = BATCH, classes: int = CLASSES, side: int = SIDE
+) -> Iterator[tuple[str, torch.nn.Module, list[Tensor]]]:
     """Each loss's name, the loss with its defaults, and arguments, of which the first is learnt."""
     examples = {
         "positive_ratio": torch.rand(classes),
         "num_classes": classes,
-        "num_features": 32 * width,
+        "num_features": 32 * CHANNELS,
         "transform": mlcls.transforms.HorizontalFlip(),
         "logits": torch.randn(batch, classes),
         "label_vectors": torch.randn(batch, classes, 128),
-        "parts": torch.randn(batch, 32 * width),
+        "parts": torch.randn(batch, 32 * CHANNELS),
         "maps": torch.randn(batch, classes, side, side),
         "transformed_maps": torch.randn(batch, classes, side, side),
         "target": (torch.rand(batch, classes) < 0.04).float(),

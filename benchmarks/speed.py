@@ -1,4 +1,4 @@
-"""Time mlcls beside its peers: `python -m benchmarks.speed [WORD ...] [--labels FILE]`."""
+"""Time mlcls beside its peers: `python -m benchmarks.speed [WORD ...] [--device cpu]`."""
 
 import argparse
 import copy
@@ -17,11 +17,11 @@ from torch import Tensor
 import mlcls
 from benchmarks import literal
 from benchmarks.measure import (
-    DEVICES,
     Work,
     describe,
     forward_backward,
     interleaved_seconds,
+    parser_with_device,
     peak_megabytes,
     table_head,
     table_row,
@@ -48,22 +48,7 @@ def add_gcn(args: argparse.Namespace) -> Iterator[Race]:
         yield Race(work, "the literal equations", ours, theirs, tolerance=1e-2)
 
 
-def logits_only(args: argparse.Namespace) -> Iterator[Race]:
-    features = torch.randn(4, 2048, 14, 14).relu()
-    for name, pool in (("avg_pool", torch.mean), ("max_pool", torch.amax)):
-        head, linear = mlcls.create_head(name, 2048, 9605), torch.nn.Linear(2048, 9605)
-        linear.load_state_dict({"weight": head.class_maps.weight, "bias": head.bias})
-        model = mlcls.Classifier(torch.nn.Identity(), head).logits_only()
-        ours = forward_backward(partial(model, features), features, model)
-        theirs = forward_backward(
-            lambda linear=linear, pool=pool: linear(pool(features, (2, 3))), features, linear
-        )
-        work = f"`{name}`, `logits_only()`, 4×2048×14×14, K = 9,605"
-        yield Race(work, "pooling and `nn.Linear`", ours, theirs)
-
-
 def mean_ap(args: argparse.Namespace) -> Iterator[Race]:
-    from sklearn.metrics import average_precision_score
     from torchmetrics.functional.classification import multilabel_average_precision
 
     if args.labels:
@@ -77,16 +62,12 @@ def mean_ap(args: argparse.Namespace) -> Iterator[Race]:
         multilabel_average_precision, scores, target, target.shape[1], validate_args=False
     )
     yield Race(work, "torchmetrics", ours, theirs)
-    theirs = partial(average_precision_score, target.cpu().numpy(), scores.cpu().numpy())
-    yield Race(work, "scikit-learn", ours, theirs)
 
 
 def cam(args: argparse.Namespace) -> Iterator[Race]:
     model = timm.create_model("resnet18", num_classes=20).eval()
     images = torch.randn(2, 3, 224, 224)
     work, ours = "CAM, 20 classes, ResNet-18, 2×3×224×224", mlcls.CAM(model)
-    logits = torch.no_grad()(lambda: ours(images).logits)
-    yield Race(work, "a plain forward", logits, torch.no_grad()(lambda: model(images)))
 
     from pytorch_grad_cam import GradCAM
     from pytorch_grad_cam.utils.model_targets import ClassifierOutputTarget
@@ -152,11 +133,15 @@ def graph_attention(args: argparse.Namespace) -> Iterator[Race]:
     yield Race(work, "PyG's DenseGATConv", ours, theirs)
 
 
-def asymmetric_loss(args: argparse.Namespace) -> Iterator[Race]:
+def losses(args: argparse.Namespace) -> Iterator[Race]:
     logits, target = 2 * torch.randn(256, 9605) - 2, (torch.rand(256, 9605) < 0.01).float()
-    criteria = mlcls.losses.AsymmetricLoss(), timm.loss.AsymmetricLossMultiLabel(gamma_pos=0)
-    works = (forward_backward(partial(loss, logits, target), logits) for loss in criteria)
-    yield Race("AsymmetricLoss, 256×9,605", "timm's", *works)
+    for name, peer in [
+        ("AsymmetricLoss", timm.loss.AsymmetricLossMultiLabel(gamma_pos=0)),
+        ("TwoWayLoss", timm.loss.TwoWayLoss()),
+    ]:
+        criteria = getattr(mlcls.losses, name)(), peer
+        works = (forward_backward(partial(loss, logits, target), logits) for loss in criteria)
+        yield Race(f"{name}, 256×9,605", "timm's", *works)
 
 
 def crop_and_erase(args: argparse.Namespace) -> Iterator[Race]:
@@ -174,12 +159,11 @@ def crop_and_erase(args: argparse.Namespace) -> Iterator[Race]:
 
 GROUPS = [
     add_gcn,
-    logits_only,
     mean_ap,
     cam,
     fused_attention,
     graph_attention,
-    asymmetric_loss,
+    losses,
     crop_and_erase,
 ]
 
@@ -204,26 +188,25 @@ def report(race: Race, device: torch.device, rounds: int) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_with_device(__doc__)
     parser.add_argument("words", nargs="*", help=f"of {', '.join(g.__name__ for g in GROUPS)}")
     parser.add_argument("--labels", help="an .npz file with multi-hot `val_labels`, for mAP")
     parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
     # TF32 would keep the two sides from agreeing.
     torch.backends.cudnn.allow_tf32 = False
-    for device in DEVICES:
-        print(f"\n{describe(device)}\n")
-        print(table_head("Work", "Peer", "Speed-up", "ms, ours / peer", "Peak MB, ours / peer"))
-        for group in GROUPS:
-            if args.words and group.__name__ not in args.words:
-                continue
-            torch.manual_seed(0)
-            races = group(args)
-            try:
-                while race := _next_on(device, races):
-                    print(report(race, device, args.rounds), flush=True)
-            except ModuleNotFoundError as error:
-                print(table_row([group.__name__, f"needs {error.name}", "not run", "", ""]))
+    print(f"\n{describe(args.device)}\n")
+    print(table_head("Work", "Peer", "Speed-up", "ms, ours / peer", "Peak MB, ours / peer"))
+    for group in GROUPS:
+        if args.words and group.__name__ not in args.words:
+            continue
+        torch.manual_seed(0)
+        races = group(args)
+        try:
+            while race := _next_on(args.device, races):
+                print(report(race, args.device, args.rounds), flush=True)
+        except ModuleNotFoundError as error:
+            print(table_row([group.__name__, f"needs {error.name}", "not run", "", ""]))
 
 
 def _next_on(device: torch.device, races: Iterator[Race]) -> Race | None:

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 import mlcls
 from benchmarks import operators
+from benchmarks.measure import captured
 from tests.cuda.subjects import LOSSES
 from tests.heads.cases import CASES, CLASSES, DEFAULTS, documented_loss, features_for
 
@@ -47,18 +48,6 @@ def test_ddp_finds_the_strides_that_it_expects(case):
     assert [n for n, p in head.named_parameters() if p.grad.stride() != p.stride()] == []
 
 
-def captured(step):
-    """A function that replays the step, which has then run twice, and returns its result."""
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step(), step()
-    torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph):
-        result = step()
-    return lambda: (graph.replay(), result)[1]
-
-
 def on_new_batches(step, inputs, draw, *, capture):
     """The results of three steps after two to warm up, each on new values in the same inputs."""
     torch.manual_seed(0)
@@ -95,7 +84,7 @@ def test_a_captured_step_gives_the_eager_result(name, amp):
 
         def step():
             optimizer.zero_grad()
-            with torch.autocast("cuda", torch.bfloat16, enabled=amp, cache_enabled=False):
+            with torch.autocast("cuda", torch.bfloat16, enabled=amp):
                 loss = documented_loss(model(images), targets)
             loss.backward()
             optimizer.step()
