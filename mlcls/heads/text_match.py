@@ -13,7 +13,7 @@ from mlcls._checks import check_features, check_shape, check_sizes
 from mlcls.heads.registry import Options, recipe_of, register_head, registration
 from mlcls.labels.graphs import private_label_vectors
 from mlcls.layers.classifier import Prior, prior_bias
-from mlcls.layers.maps import log_mean_exp, output_maps, score_positions, unit_rms
+from mlcls.layers.maps import log_mean_exp, mean_positions, output_maps, score_positions, unit_rms
 from mlcls.text import Encoder, Prompts, TextTower, Wording, check_text_tower
 
 # Saved models depend on these. They were chosen on validation photos, with SigLIP 2.
@@ -98,6 +98,7 @@ class TextMatchHead(nn.Module):
         torch.Size([2, 5, 7, 9])
     """
 
+    independent_classes = True
     label_vectors: Tensor
     reference: Tensor
     projection: Tensor | None
@@ -147,11 +148,12 @@ class TextMatchHead(nn.Module):
         parts = list(features) if isinstance(features, Sequence) else [features]
         for part in parts:
             check_features(part, self.in_channels)
-        views = [self._unit(parts[0].mean(dim=(2, 3), keepdim=True)), self._unit(parts[-1])]
+        views = [self._unit(mean_positions(parts[0])[:, :, None, None]), self._unit(parts[-1])]
         text = F.normalize(self.label_vectors - self.reference, dim=1)
         on_patch, on_image, on_mean = (_STEP * self.weight).unbind(dim=1)
-        on_patch = on_patch + _TEXT_WEIGHTS[0] * self.trust[:, :1].exp() * text
-        on_image = on_image + _TEXT_WEIGHTS[1] * self.trust[:, 1:].exp() * text
+        patch_trust, image_trust = self.trust.exp().split(1, dim=1)
+        on_patch = on_patch.addcmul(patch_trust, text, value=_TEXT_WEIGHTS[0])
+        on_image = on_image.addcmul(image_trust, text, value=_TEXT_WEIGHTS[1])
         weights = on_patch, on_image, on_mean
         dropped = [views[0], self.dropout(views[1])]
         if with_maps:
@@ -171,7 +173,7 @@ class TextMatchHead(nn.Module):
 
 def _score(views: list[Tensor], on_patch: Tensor, on_image: Tensor, on_mean: Tensor) -> Tensor:
     image, patches = views
-    context = F.linear(image.flatten(1), on_image) + F.linear(patches.mean(dim=(2, 3)), on_mean)
+    context = F.linear(image.flatten(1), on_image).addmm(mean_positions(patches), on_mean.T)
     return score_positions(patches, on_patch) + context[:, :, None, None]
 
 
