@@ -74,8 +74,7 @@ class Passes:
         return wait
 
     def images(self, pixels: Tensor) -> Tensor:
-        images = self._preprocessing.normalize(pixels)
-        return images.to(self._weight.dtype, memory_format=self._layout)
+        return self._preprocessing.normalize(pixels, self._layout).to(self._weight.dtype)
 
     def _outputs(self, forward: Forward, inputs: list[Tensor], half: bool) -> list[Tensor]:
         precision = torch.autocast(self.device.type, torch.float16) if half else nullcontext()

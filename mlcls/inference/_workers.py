@@ -209,6 +209,7 @@ def _start_worker(preprocessing: Preprocessing, ring: list[np.ndarray]) -> None:
     _inherited = preprocessing, ring
     gc.freeze()  # The parent's garbage may hold CUDA tensors, which a child cannot free.
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+    bytes(2**24)  # Having freed so much at once, malloc keeps each photo's pages for the next.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()

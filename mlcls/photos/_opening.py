@@ -81,6 +81,7 @@ def _open(file: IO[bytes]) -> Image.Image:
     if start.startswith(b"\xff\xd8\xff"):  # Image.open warns of sizes that cameras reach.
         image = JpegImagePlugin.JpegImageFile(file)
         check_pixels(*image.size)
+        image.decodermaxblock = 2**20  # It is faster, and takes Python's lock less often.
         return image
     if start[:4] in TiffImagePlugin.PREFIXES:
         tiff = Tiff(file)

@@ -154,15 +154,19 @@ class Preprocessing:
         cuts = [enlarged[:, y : y + height, x : x + width] for y in tops for x in lefts]
         return torch.stack(cuts, dim=1)
 
-    def normalize(self, pixels: Tensor) -> Tensor:
+    def normalize(
+        self, pixels: Tensor, layout: torch.memory_format = torch.contiguous_format
+    ) -> Tensor:
         """From `(B, H, W, C)` uint8 to `(B, C, H, W)` float32."""
-        images = pixels.permute(0, 3, 1, 2).contiguous().to(torch.float32, copy=True)
-        # Filled on the device, since a copy from the host would wait for the GPU.
+        images = pixels.to(torch.float32, copy=True)
+        # Filled on the device, since a copy from the host would wait for the GPU. A CPU is faster
+        # with a whole row of them.
         mean, std = (
-            torch.stack([images.new_full((1, 1), value) for value in values])
+            torch.stack([images.new_full(pixels.shape[2:3], value) for value in values], dim=1)
             for values in (self.mean, self.std)
         )
-        return images.div_(255).sub_(mean).div_(std)
+        images.div_(255).sub_(mean).div_(std)
+        return images.permute(0, 3, 1, 2).contiguous(memory_format=layout)
 
     def _reader(self) -> ReadPhoto:
         return ReadPhoto(self.input_size[0], self.value_range)

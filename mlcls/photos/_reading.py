@@ -83,11 +83,11 @@ class ReadPhoto:
 
 def _resize(picture: Image.Image, size: Size, resample: Image.Resampling) -> np.ndarray:
     """With torch's uint8 kernel where that is faster and stays within a level of Pillow's."""
-    shrinks = (
-        size[0] <= picture.width and size[1] <= picture.height <= picture.width * size[1] / size[0]
-    )
+    # Enlarging can differ by two. Pillow 13 starts with the height if that loses over twice what
+    # the width does, torch always with the width, and bicubic overshoot makes the order show.
+    matches = 0 <= picture.height - size[1] <= 2 * (picture.width - size[0])
     is_worth_it = picture.mode == "RGB" and picture.width * picture.height > _TINY
-    if not (shrinks and is_worth_it and resample.name in ("BILINEAR", "BICUBIC")):
+    if not (matches and is_worth_it and resample.name in ("BILINEAR", "BICUBIC")):
         return np.array(picture.resize(size, resample))
     pixels = torch.from_numpy(np.array(picture))[None].permute(0, 3, 1, 2)
     resized = interpolate(pixels, size[::-1], mode=resample.name.lower(), antialias=True)
