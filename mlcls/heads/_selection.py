@@ -116,26 +116,27 @@ def _option(
     if not isinstance(old, Tensor):
         return changes.get(name, [old[row or 0] for row in rows])
     shape = [len(rows) if axis in axes else size for axis, size in enumerate(old.shape)]
-    fresh = old.new_full(shape, defaults[name] if is_number else 0)
+    fresh = old.new_full((), defaults[name] if is_number else 0).expand(shape)
     return _take(old, fresh, axes, rows, old.shape[axes[0]])
 
 
 def _take(trained: Tensor, fresh: Tensor, axes: Axes, rows: Rows, count: int) -> Tensor:
     """The trained rows in their new places, and fresh ones between them."""
     axes = (axes,) if isinstance(axes, int) else axes
-    is_old = torch.tensor([row is not None for row in rows], device=fresh.device)
-    index = torch.tensor([row or 0 for row in rows], device=fresh.device)
-    masks = []
+    places = torch.tensor([-1 if row is None else row for row in rows], device=fresh.device)
+    added = []
     for axis in axes:
-        blocks = trained.movedim(axis, -1).unflatten(-1, (-1, count))
-        trained = blocks[..., index].flatten(-2).movedim(-1, axis)
-        mask = is_old.repeat(blocks.shape[-2])
-        masks.append(mask.view(-1, *[1] * (trained.ndim - 1)).movedim(0, axis))
+        # An axis may hold several blocks of classes.
+        starts = torch.arange(0, trained.shape[axis], count, device=fresh.device)
+        trained = trained.index_select(axis, (starts[:, None] + places.clamp_min(0)).flatten())
+        added.append((places < 0).repeat(len(starts)).nonzero().flatten())
     if trained.shape != fresh.shape:
         return trained
-    for mask in masks[1:]:  # An old class receives nothing from a new one.
-        trained = trained * mask
-    return torch.where(masks[0], trained, fresh)
+    for axis, senders in zip(axes[1:], added[1:], strict=True):
+        trained.index_fill_(axis, senders, 0)  # An old class receives nothing from a new one.
+    is_added = (slice(None),) * (axes[0] % trained.ndim) + (added[0],)
+    trained[is_added] = fresh[is_added].to(trained.dtype)
+    return trained
 
 
 def _differing(first: nn.Module, second: nn.Module) -> set[str]:

@@ -220,7 +220,9 @@ def private_label_vectors(label_vectors: Tensor, num_classes: int) -> Tensor:
         raise ValueError(
             f"expected label_vectors with at least one column, got {tuple(copy.shape)}"
         )
-    if rows := (~copy.isfinite()).any(dim=1).nonzero().flatten().tolist():
+    # A row's extremes show any NaN or infinity, without a mask as large as the vectors.
+    is_finite = copy.amin(dim=1).isfinite() & copy.amax(dim=1).isfinite()
+    if rows := (~is_finite).nonzero().flatten().tolist():
         raise ValueError(f"expected finite label_vectors, got NaN or infinity in rows {rows[:10]}")
     return copy.to(torch.get_default_device())
 
