@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.sparse import check_sparse_tensor_invariants
 
 from mlcls.labels.encoding import checked_targets, slices
 
@@ -48,9 +49,11 @@ def cooccurrence_graph(targets: Tensor | np.ndarray, *, ignore_index: int | None
     in_complete_rows = np.zeros(num_classes)
     for images, classes, values, known in slices(targets, ignore_index):
         places, weights = torch.from_numpy(np.stack([classes, images])), torch.from_numpy(values)
-        present = torch.sparse_coo_tensor(
-            places, weights, known.shape[::-1], dtype=dtype, device="cpu", check_invariants=False
-        )
+        # torch 2.11 warns unless this is stated, and overlooks the argument `check_invariants`.
+        with check_sparse_tensor_invariants(check_sparse_tensor_invariants.is_enabled()):
+            present = torch.sparse_coo_tensor(
+                places, weights, known.shape[::-1], dtype=dtype, device="cpu"
+            )
         present = present if len(values) < _SPARSE_BELOW * known.size else present.to_dense()
         lengths = np.bincount(images)
         if np.square(lengths).sum() < known.size:
