@@ -11,7 +11,7 @@ from mlcls.heads.registry import register_head
 from mlcls.labels.graphs import check_num_nodes
 from mlcls.layers import ClassActivationMap, DynamicGraphConv, SemanticAttention, StaticGraphConv
 from mlcls.layers.classifier import ClassWiseLinear, Prior, prior_bias
-from mlcls.layers.maps import output_maps, score_positions
+from mlcls.layers.maps import max_positions, output_maps, score_positions
 
 Graphs = Literal[
     "static_dynamic", "dynamic_static", "static", "dynamic", "add", "multiply", "concat", "none"
@@ -146,13 +146,15 @@ class ADDGCNHead(nn.Module):
 
     def _classify(self, features: Tensor, with_maps: bool) -> tuple[ADDGCNOutput, Tensor]:
         dropped, weights = self.dropout(features), (self.class_maps.weight, self.map_bias)
-        maps = _score(dropped, *weights)
-        map_logits = maps.flatten(2).max(dim=2).values
+        maps = score_positions(dropped, *weights)
         nodes = self.norm(self.attention(dropped, maps))
+        map_logits = max_positions(maps)
         nodes, adjacency = self._propagate(nodes, map_logits)
         graph_logits = self.classifier(nodes)
         logits = (map_logits + graph_logits) / 2
-        maps = output_maps(self, _score, features, *weights, reuse=maps, with_maps=with_maps)
+        maps = output_maps(
+            self, score_positions, features, *weights, reuse=maps, with_maps=with_maps
+        )
         return ADDGCNOutput(logits, maps, adjacency, map_logits, graph_logits), nodes
 
     def _propagate(self, nodes: Tensor, map_logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -166,7 +168,8 @@ class ADDGCNHead(nn.Module):
         gate = None
         if self.gated:
             alone = nodes.repeat(1, 1, 2) if self.graphs == "concat" else nodes
-            gate = (map_logits + self.classifier(alone)).detach() / 2
+            verdict = self.classifier(alone)
+            gate = torch.lerp(map_logits.to(verdict.dtype), verdict, 0.5).detach()
         if self.graphs == "static_dynamic":
             update, adjacency = self.dynamic(nodes + self.static(nodes), gate)
             return nodes + update, adjacency
@@ -181,8 +184,3 @@ class ADDGCNHead(nn.Module):
         elif self.graphs == "concat":
             return torch.cat([nodes + self.static(nodes), nodes + update], dim=-1), adjacency
         return nodes + update, adjacency
-
-
-def _score(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    maps = score_positions(features, weight)
-    return maps if bias is None else maps + bias[:, None, None]

@@ -16,7 +16,7 @@ from mlcls.labels import normalize_graph
 from mlcls.labels.graphs import check_num_nodes, private_graph
 from mlcls.layers import ClassAttention, GraphAttention, LabelGuidedAttention, MultiLevelAttention
 from mlcls.layers.classifier import ClassWiseLinear, Prior
-from mlcls.layers.maps import output_maps, score_positions
+from mlcls.layers.maps import max_positions, mean_positions, output_maps, score_positions
 
 
 class MLADGOutput(NamedTuple):
@@ -169,8 +169,7 @@ class MLADGHead(nn.Module):
         nodes = self.norm(nodes)
         logits = self.classifier(nodes)
         if self.map_logits:
-            scores = maps.flatten(2)
-            logits = logits + scores.mean(dim=2) + scores.max(dim=2).values / 2
+            logits = (logits + mean_positions(maps)).add(max_positions(maps), alpha=0.5)
         classifier = self.class_attention.class_maps.weight if self.class_attention else None
         weights = classifier, *self.levels.parameters()
         maps = output_maps(self, self._score, stages, *weights, reuse=maps, with_maps=with_maps)
@@ -183,7 +182,7 @@ class MLADGHead(nn.Module):
             return self.class_attention(blend)
         guided, maps = self.label_attention(blend, self.label_gcn.vectors)
         if self.class_attention is None:
-            return blend.mean(dim=(2, 3))[:, None] + guided, maps
+            return mean_positions(blend)[:, None] + guided, maps
         attended, maps = self.class_attention(blend)
         return attended + guided, maps
 

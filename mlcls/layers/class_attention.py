@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from mlcls._checks import check_features, check_shape, check_sizes
 from mlcls._precision import at_least_float32
 from mlcls.layers.class_activation_map import ClassActivationMap
-from mlcls.layers.maps import pool_positions, score_positions
+from mlcls.layers.maps import pool_positions
 
 _FLOOR = 1e-3
 
@@ -78,14 +78,17 @@ class LabelGuidedAttention(nn.Module):
     def forward(self, features: Tensor, label_vectors: Tensor) -> tuple[Tensor, Tensor]:
         check_features(features, self.project.in_channels)
         check_shape("label_vectors", label_vectors, "K", self.project.out_channels)
-        projected = self._unit_rms(self.project(features).movedim(1, -1)).movedim(-1, 1)
-        vectors = self._unit_rms(label_vectors) / self.project.out_channels
-        attention = score_positions(projected, vectors).relu()
+        projected = self.project(features).movedim(1, -1)
+        attention = _cosines(projected.flatten(0, 2), label_vectors).relu()
+        attention = attention.unflatten(0, projected.shape[:3]).movedim(-1, 1)
         alpha = at_least_float32(attention.flatten(2))
         total = F.threshold(alpha.sum(dim=-1, keepdim=True), _FLOOR, _FLOOR)
         return pool_positions(features, alpha / total), attention
 
-    def _unit_rms(self, vectors: Tensor) -> Tensor:
-        """At length √E, so that a product over E is a cosine. CUDA does this in one kernel."""
-        width = self.project.out_channels
-        return F.rms_norm(at_least_float32(vectors), (width,), eps=1e-12 / width).to(vectors.dtype)
+
+def _cosines(first: Tensor, second: Tensor) -> Tensor:
+    """Of each row of `first` with each of `second`. One fused norm gives all the length √E."""
+    rows, width = at_least_float32(torch.cat([first, second])), int(first.shape[1])
+    scaled = F.rms_norm(rows, (width,), eps=1e-12 / width).to(first.dtype)
+    first, second = scaled.split([first.shape[0], second.shape[0]])
+    return F.linear(first, second / width)

@@ -20,14 +20,15 @@ def outnumber_positions(count: int, features: Tensor) -> bool:
     return bool(more) if isinstance(more, Tensor) else statically_known_true(more)
 
 
-def score_positions(features: Tensor, weight: Tensor) -> Tensor:
-    """w[k]·x[n] for features (B, D, H, W) and weights (K, D), as maps (B, K, H, W)."""
+def score_positions(features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """w[k]·x[n] + b[k] for features (B, D, H, W) and weights (K, D), as maps (B, K, H, W)."""
     if _is_channels_last(features):
-        return F.linear(features.movedim(1, -1), weight).movedim(-1, 1)
+        return F.linear(features.movedim(1, -1), weight, bias).movedim(-1, 1)
     if outnumber_positions(weight.shape[0], features):
-        return F.conv2d(features, weight[:, :, None, None])
+        return F.conv2d(features, weight[:, :, None, None], bias)
     # Faster, as it never reorders the features, but it holds a (B, K, D) gradient.
     maps = torch.bmm(weight.expand(features.shape[0], -1, -1), features.flatten(2))
+    maps = maps if bias is None else maps + bias[:, None].to(maps.dtype)
     return maps.unflatten(2, features.shape[2:])
 
 
@@ -43,6 +44,12 @@ def mean_positions(features: Tensor) -> Tensor:
     """mean_n x[n] for features (B, D, H, W) or (B, D, N), as (B, D)."""
     flat = features.flatten(2)
     return flat.mT.mean(dim=1) if _is_channels_last(features) else flat.mean(dim=2)
+
+
+def max_positions(maps: Tensor) -> Tensor:
+    """max_n S[n] for maps (B, K, H, W), as (B, K). Of equal peaks, one gets the gradient."""
+    flat = maps.flatten(2)
+    return (flat.mT.max(dim=1) if _is_channels_last(maps) else flat.max(dim=2)).values
 
 
 def _is_channels_last(features: Tensor) -> bool:

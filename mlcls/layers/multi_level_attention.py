@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from mlcls._checks import check_features, check_sizes
+from mlcls.layers.maps import mean_positions
 
 
 class MultiLevelAttention(nn.Module):
@@ -63,7 +64,7 @@ class MultiLevelAttention(nn.Module):
             return levels[0]
         # Side by side, the levels share each operator and keep their memory format.
         count, together = len(levels), torch.cat(levels, dim=1)
-        means = together.mean(dim=(2, 3)).chunk(count, dim=1)
+        means = mean_positions(together).chunk(count, dim=1)
         scores = [gate(mean) for gate, mean in zip(self.gates, means, strict=True)]
         weights = torch.stack(scores, dim=1).softmax(dim=1).flatten(1).to(together.dtype)
         first, *others = (weights[..., None, None] * together).chunk(count, dim=1)

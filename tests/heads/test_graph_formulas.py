@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from benchmarks.operators import head_operators
 from mlcls import create_head
 from tests.heads.cases import ABLATIONS
 from tests.support import lrelu, randomised
@@ -176,3 +177,8 @@ def test_a_trace_of_mladg_suits_other_sizes():
     head = randomised(create_head("mladg", [6, 6], 3)).eval()
     traced, other = torch.jit.trace(head, [stages(2, 8, 4)]), stages(3, 9, 5)
     assert_close(tuple(traced(other)), tuple(head(other)))
+
+
+@pytest.mark.parametrize(("name", "most"), [("mladg", 260), ("add_gcn", 100)])
+def test_operators_do_not_creep_back(name, most):
+    assert 0 < head_operators(name).total() <= most
