@@ -69,6 +69,7 @@ def add_gcn_model(state_dict: Checkpoint, *, img_size: int | tuple[int, int] = 4
     model = create_model(
         _resnet(state), "add_gcn", num_classes=num_classes, img_size=img_size, **options
     )
+    model.backbone.resizing = {"interpolation": "bilinear"}  # the authors', where timm's is bicubic
     _load(model.backbone.model, state, _RESNET)
     _load(model.head, state, _ADD_GCN)
     return model.eval()

@@ -59,6 +59,7 @@ def test_a_whole_add_gcn_model_matches_a_torchvision_trunk(tmp_path):
     expected = convert.add_gcn_head(state)(trunk(images))
     assert_close(model(images), expected)
     assert model.backbone.input_size == (3, 448, 448)
+    assert model.backbone.resizing["interpolation"] == "bilinear"
     model = convert.add_gcn_model(state, img_size=64)
     assert model.backbone.input_size == (3, 64, 64)
     model.save_pretrained(tmp_path)

@@ -58,6 +58,8 @@ class CADMHead(nn.Module):
         torch.Size([2, 5, 128])
     """
 
+    independent_classes = True
+
     def __init__(
         self,
         in_channels: int,

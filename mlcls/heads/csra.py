@@ -67,6 +67,8 @@ class CSRAHead(nn.Module):
         torch.Size([2, 5])
     """
 
+    independent_classes = True
+
     def __init__(
         self,
         in_channels: int,

@@ -58,6 +58,8 @@ class InterventionalHead(nn.Module):
         torch.Size([2, 512])
     """
 
+    independent_classes = True
+
     def __init__(
         self,
         in_channels: int,

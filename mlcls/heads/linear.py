@@ -44,6 +44,8 @@ class LinearHead(nn.Module):
         torch.Size([2, 5])
     """
 
+    independent_classes = True
+
     def __init__(
         self, in_channels: int, num_classes: int, *, dropout: float = 0.0, prior: Prior = 0.05
     ) -> None:

@@ -53,6 +53,8 @@ class LSEPoolHead(nn.Module):
         torch.Size([2, 5, 7, 9])
     """
 
+    independent_classes = True
+
     def __init__(
         self,
         in_channels: int,

@@ -72,6 +72,8 @@ class MLDecoderHead(nn.Module):
         torch.Size([2, 3])
     """
 
+    independent_classes = True
+
     queries: Tensor
 
     def __init__(

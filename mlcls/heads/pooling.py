@@ -73,6 +73,8 @@ class AvgPoolHead(_PoolingHead):
         torch.Size([2, 5])
     """
 
+    independent_classes = True
+
     def _pool(self, features: Tensor) -> Tensor:
         return mean_positions(features)
 
@@ -90,6 +92,8 @@ class MaxPoolHead(_PoolingHead):
         >>> MaxPoolHead(64, 5)(torch.randn(2, 64, 7, 7)).maps.shape
         torch.Size([2, 5, 7, 7])
     """
+
+    independent_classes = True
 
     def _pool(self, features: Tensor) -> Tensor:
         return features.amax(dim=(2, 3))

@@ -54,6 +54,8 @@ class Query2LabelHead(nn.Module):
         torch.Size([2, 5, 7, 9])
     """
 
+    independent_classes = True
+
     def __init__(
         self,
         in_channels: int,

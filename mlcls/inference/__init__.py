@@ -1,10 +1,9 @@
 """From photos to labels, boxes and features, and the decisions that turn logits into labels."""
 
 from mlcls.inference._batches import Batches, OnError
-from mlcls.inference._decisions import Decisions
+from mlcls.inference._decisions import Decisions, Fingerprint, rules_of
 from mlcls.inference._encoding import Features, encode
 from mlcls.inference._export import export_onnx
-from mlcls.inference._fingerprint import Fingerprint
 from mlcls.inference._locating import locate
 from mlcls.inference._predicting import Prediction, predict_logits, predict_stream
 
@@ -20,4 +19,5 @@ __all__ = [
     "locate",
     "predict_logits",
     "predict_stream",
+    "rules_of",
 ]

@@ -20,6 +20,7 @@ class _Tagger(nn.Module):
     ) -> None:
         super().__init__()
         self.classify, self.preprocessing, self.decisions = classify, preprocessing, decisions
+        self.rules = decisions.rules  # so that their tables are the graph's own
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.classify(self.preprocessing.normalize(pixels))
@@ -35,6 +36,11 @@ def export_onnx(
     """Write the file, once onnxruntime has given the model's answers from it."""
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
         raise ImportError(f"export_onnx needs {', '.join(missing)}: pip install 'mlcls[onnx]'")
+    if preprocessing.tiles != 1:
+        raise ValueError(
+            f"expected tiles=1, since an ONNX file takes images at the model's size, got "
+            f"{preprocessing.tiles}; set model.tiles = 1, and tune any thresholds again"
+        )
     path = Path(os.path.realpath(path))
     if path.is_dir():
         raise IsADirectoryError(f"expected the path of a file, such as {path / 'model.onnx'}")
@@ -52,9 +58,8 @@ def export_onnx(
         torch.autocast("cpu", enabled=False),
     ):
         tagger = _Tagger(_in_float32_on_cpu(classify), preprocessing, decisions).eval()
-        pixels, draft = _trial_pixels(*preprocessing.input_size), Path(folder, "model.onnx")
-        with torch.compiler.set_stance("force_eager"):
-            expected, _ = tagger(pixels)
+        pixels, draft = _noise(*preprocessing.input_size), Path(folder, "model.onnx")
+        expected, _ = tagger(pixels)
         if expected.isnan().any():
             raise ValueError("expected logits without NaN; the training has probably diverged")
         with draft.open("wb") as file:
@@ -77,7 +82,7 @@ def _in_float32_on_cpu(module: nn.Module) -> nn.Module:
     return copy.deepcopy(module, converted).train()  # which empties caches such as LeViT's
 
 
-def _trial_pixels(channels: int, height: int, width: int) -> Tensor:
+def _noise(channels: int, height: int, width: int) -> Tensor:
     """Three images of noise, each on a colour of its own, so that their answers differ."""
     seeded = torch.Generator().manual_seed(0)
     noise, colours = (

@@ -21,7 +21,7 @@ _MAX_PAIRS, _MAX_CHOICES = 1_000_000, 100_000
 
 
 class Indexed(NamedTuple):
-    """Rules by the classes' places, sorted, so that they compare equal however they were written."""
+    """Rules by the classes' places, sorted, so that they compare equal however written."""
 
     implications: tuple[tuple[int, int], ...] = ()
     groups: tuple[tuple[int, ...], ...] = ()
@@ -164,7 +164,7 @@ def _passed(values: Tensor, pairs: Tensor, keep: str) -> Tensor:
 
 
 def _log_odds(scores: Tensor, group: Tensor, count: int) -> Tensor:
-    # Taking a member out of its group's sum cancels only for the best, whose others are summed anew.
+    # Subtracting a member from its group's sum cancels only for the best, so its rest is summed.
     best = _is_best(scores.detach(), group, count)
     total, rest = (
         _logsumexp(terms, group, count).index_select(1, group)

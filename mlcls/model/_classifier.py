@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from PIL import Image
@@ -12,16 +13,19 @@ from torchvision.transforms import Compose
 
 from mlcls import inference, storage
 from mlcls._checks import check_sizes
-from mlcls.backbone import SIZE_NOTE, features_for_head
-from mlcls.backbone.trunks import settled_preprocessing
+from mlcls.backbone import SIZE_NOTE, Backbone, features_for_head
+from mlcls.backbone.trunks import preprocessing_of, set_preprocessing, settled_preprocessing
 from mlcls.inference import Batches, Decisions, OnError
-from mlcls.metrics import Calibration, calibrate, tune_thresholds
+from mlcls.layers.label_rules import Implies, OneOf
+from mlcls.metrics import Calibration
 from mlcls.model import _deciding, _loading, _optimizing, _saving, _transfer
-from mlcls.model._wrappers import LogitsOnly, WithLoss
+from mlcls.model._wrappers import LogitsOnly, WithLoss, eager_twin
 from mlcls.photos import Photo
 
+Trunk = TypeVar("Trunk", bound=nn.Module)
 
-class Classifier(nn.Module):
+
+class Classifier(nn.Module, Generic[Trunk]):
     """Any backbone followed by any head: `head(backbone(images))`.
 
     Args:
@@ -29,6 +33,10 @@ class Classifier(nn.Module):
         head: A module from those features to logits, or to a tuple that starts with them.
         class_names: One name for each logit. They are saved with the model.
         single_label: Each image has exactly one class, so `predict` uses a softmax.
+
+    Attributes:
+        rules: A `mlcls.layers.LabelRules`, or an identity. Predicting applies it to the logits and
+            `forward` does not, so call `model.rules(logits)` in a loop of your own.
 
     Examples:
         >>> import torch, torchvision
@@ -44,7 +52,7 @@ class Classifier(nn.Module):
 
     def __init__(
         self,
-        backbone: nn.Module,
+        backbone: Trunk,
         head: nn.Module,
         *,
         class_names: Iterable[str] | None = None,
@@ -57,8 +65,9 @@ class Classifier(nn.Module):
                     f"expected {name} to be a module, got {type(part).__name__}; "
                     "mlcls.create_model builds a model from names"
                 )
-        self.backbone: Any = backbone
-        self.head: Any = head
+        self.backbone: Trunk = backbone
+        self.head: nn.Module = head
+        self.rules: nn.Module = nn.Identity()
         self._decisions = Decisions()
         self._decide(class_names=class_names, single_label=bool(single_label))
 
@@ -86,10 +95,21 @@ class Classifier(nn.Module):
         self._decide(single_label=bool(value))
 
     @property
+    def tiles(self) -> int:
+        """Above 1, predicting also scores `tiles` × `tiles` overlapping windows of each image."""
+        return _deciding.tiles_of(self)
+
+    @tiles.setter
+    def tiles(self, count: int) -> None:
+        _deciding.check_tiles(count, self.single_label)
+        stated = preprocessing_of(self.backbone) or settled_preprocessing(self.backbone)
+        set_preprocessing(self.backbone, replace(stated, tiles=count))
+
+    @property
     def thresholds(self) -> Tensor | None:
         """The logit above which `predict` names each class: `(K,)` on the CPU, or `None`.
 
-        They apply to the model's own logits, before any calibration. Setting them declares that
+        They apply to what `predict_logits` gives, before any calibration. Setting them declares that
         they hold for the model as it is now.
         """
         return self._decisions.thresholds
@@ -121,22 +141,20 @@ class Classifier(nn.Module):
     ) -> None:
         """Set `thresholds` and `calibration` from validation photos, once training is over.
 
-        Both belong to the weights, size and head that the model has now. After any of those
-        changes, `predict` refuses them until you call this again.
+        Both belong to the weights, preprocessing and rules that the model has now. After any of
+        those changes, `predict` refuses them until you call this again.
 
         Args:
             logits: (N, K), this model's logits on validation photos, as from `predict_logits`.
+                Rows of NaN, which stand for skipped images, are left out.
             targets: (N, K) in [0, 1].
             min_precision: Seek the best recall at this precision, instead of the best F1.
             confidence: With `min_precision`, guarantee it for each class at this confidence.
             ignore_index: The target value that marks an unknown label.
         """
-        _deciding.check_are_logits(logits)
-        shared: dict[str, Any] = {"ignore_index": ignore_index, "class_names": self.class_names}
-        goal: dict[str, Any] = {"min_precision": min_precision, "confidence": confidence}
-        self._decide(
-            thresholds=tune_thresholds(logits, targets, **goal, **shared),
-            calibration=calibrate(logits, targets, **shared),
+        goal = {"min_precision": min_precision, "confidence": confidence}
+        self._decisions = _deciding.tuned(
+            self._decisions, self, logits, targets, ignore_index, **goal
         )
 
     def logits_only(self) -> nn.Module:
@@ -250,13 +268,15 @@ class Classifier(nn.Module):
         progress: bool = True,
         on_error: OnError = "raise",
     ) -> Tensor:
-        """The raw scores, `(N, K)` on the CPU. The arguments are those of `predict`.
+        """The logits after the `rules`, `(N, K)` on the CPU. The arguments are those of `predict`.
 
         A photo that is skipped gets a row of NaN.
         """
         batches = self._batches(photos, batch_size, workers, amp, progress, on_error)
         count = _transfer.count_classes(self.head)
-        return inference.predict_logits(self.logits_only(), batches, count)
+        rules = _deciding.rules_on_cpu(self._decisions, self)
+        logits = inference.predict_logits(self.logits_only(), batches, count)
+        return torch.cat([*map(rules, logits.split(1024))]) if rules and len(logits) else logits
 
     def predict(
         self,
@@ -391,7 +411,8 @@ class Classifier(nn.Module):
         the `resizing`, as JSON. If the export fails, an earlier file at the path stays whole.
         """
         preprocessing = settled_preprocessing(self.backbone)
-        inference.export_onnx(self.logits_only(), preprocessing, self._current_decisions(), path)
+        classify = eager_twin(self.logits_only())
+        inference.export_onnx(classify, preprocessing, self._current_decisions(), path)
 
     @torch.inference_mode(False)
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
@@ -404,7 +425,7 @@ class Classifier(nn.Module):
         Args:
             save_directory: The folder, which is made if need be. Its other files are kept.
         """
-        saved, obstacles = _saving.describe(self, self.backbone, self.head, self._decisions)
+        saved, obstacles = _saving.describe(self, self._decisions)
         storage.write(Path(save_directory), saved)
         _saving.warn_of(obstacles)
 
@@ -427,7 +448,7 @@ class Classifier(nn.Module):
             token: The access token, if you are not logged in.
             commit_message: Of the upload.
         """
-        saved, obstacles = _saving.describe(self, self.backbone, self.head, self._decisions)
+        saved, obstacles = _saving.describe(self, self._decisions)
         url = storage.upload(saved, repo_id, metrics, private is not False, token, commit_message)
         _saving.warn_of(obstacles)
         return url
@@ -441,6 +462,9 @@ class Classifier(nn.Module):
         num_classes: int | None = None,
         class_names: Iterable[str] | None = None,
         img_size: int | tuple[int, int] | None = None,
+        tiles: int | None = None,
+        implies: Implies | None = None,
+        one_of: OneOf | None = None,
         backbone: nn.Module | None = None,
         head: nn.Module | None = None,
         revision: str | None = None,
@@ -448,17 +472,20 @@ class Classifier(nn.Module):
         token: str | bool | None = None,
         local_files_only: bool = False,
         **head_kwargs: Any,
-    ) -> "Classifier":
+    ) -> "Classifier[Backbone]":
         """Load what `save_pretrained` wrote, in eval mode, on the CPU, in the saved precision.
 
         Args:
             dir_or_hub_id: A folder or, as a string, the id of a Hugging Face Hub repository.
             num_classes: Another number of classes, for transfer. The head's layers whose shapes
                 depend on it start afresh, and all other weights are kept.
-            class_names: The classes that you want, which are matched to the saved ones by name. A
-                list of the same length whose shared names stay in place renames the others. On
-                `text_match` a new name is always a new class, for which the text tower is fetched.
+            class_names: The classes that you want. A saved name keeps what it has learnt, and any
+                other is a new class, for which `text_match` fetches the text tower. To rename a
+                class, set `class_names` on the loaded model.
             img_size: Another image size, for which the backbone's positions are resampled.
+            tiles: As in `create_model`, in place of the saved number.
+            implies: As in `create_model`, in place of the saved implications. `{}` removes them.
+            one_of: The same for the groups, which `[]` removes.
             backbone: A module to fill with the saved backbone's weights, all of which must fit.
                 It is needed for a trunk that a config cannot describe, and stays on its device.
             head: The same, for a head that is not registered.
@@ -466,8 +493,9 @@ class Classifier(nn.Module):
             cache_dir: For a Hub id, where downloads are kept.
             token: For a Hub id, the access token.
             local_files_only: For a Hub id, use only what has been downloaded before.
-            **head_kwargs: Options to replace the saved ones, such as a new `graph`. The new names
-                of `text_match` take `prompts`, and `encoder` if the text tower has moved.
+            **head_kwargs: Options to replace the saved ones, such as a new `graph`. On `text_match`,
+                `prompts` words new names and rewords saved ones, and `encoder` gives the text
+                tower if that came from an absolute path or has moved.
 
         Examples:
             >>> from tempfile import TemporaryDirectory
@@ -490,11 +518,17 @@ class Classifier(nn.Module):
         with torch.device("cpu"):
             model, decisions = _loading.load(cls, folder, backbone, head)
             if img_size is not None:
-                model.backbone = _transfer.resized(model.backbone, img_size)
+                model.backbone = cast(Trunk, _transfer.resized(model.backbone, img_size))
             model._decisions = _transfer.adapt(
                 model, decisions, num_classes, class_names, head_kwargs, download
             )
-        return model.eval()
+            if implies is not None or one_of is not None:
+                model.rules = _transfer.restated_rules(model, model.class_names, implies, one_of)
+                _deciding.rules_on_cpu(model._decisions, model)  # which checks them
+        if tiles is not None:
+            model.tiles = tiles
+        model.rules.to(next(model.head.parameters(), torch.empty(0, device="cpu")).device)
+        return cast("Classifier[Backbone]", model.eval())
 
     def _batches(self, photos: Iterable[Photo], *options: Any) -> Batches:
         return Batches(photos, settled_preprocessing(self.backbone), *options)
@@ -503,5 +537,4 @@ class Classifier(nn.Module):
         self._decisions = _deciding.changed(self._decisions, self, changes)
 
     def _current_decisions(self) -> Decisions:
-        self._decisions = _deciding.current(self._decisions, self)
-        return self._decisions
+        return _deciding.current(self._decisions, self)

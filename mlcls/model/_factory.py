@@ -11,13 +11,16 @@ from mlcls.backbone import DOWNLOAD_OPTIONS, Backbone, insert_fused_attention
 from mlcls.backbone.saving import reshaped_backbone
 from mlcls.heads.registry import create_head, registration
 from mlcls.heads.text_match import check_can_read_names, options_for_names
+from mlcls.inference import Decisions
+from mlcls.layers.label_rules import Implies, LabelRules, OneOf
 from mlcls.model._classifier import Classifier
+from mlcls.model._transfer import rules_for
 from mlcls.text import Prompts
 
 
 def create_model(
     backbone: str | nn.Module,
-    head: str = "avg_pool",
+    head: str | type[nn.Module] = "avg_pool",
     *,
     num_classes: int | None = None,
     pretrained: bool | None = None,
@@ -27,14 +30,18 @@ def create_model(
     class_names: Iterable[str] | None = None,
     single_label: bool = False,
     prompts: Prompts = None,
+    tiles: int | None = None,
+    implies: Implies | None = None,
+    one_of: OneOf | None = None,
     **head_kwargs: Any,
-) -> Classifier:
+) -> Classifier[Backbone]:
     """Put a head on a backbone of timm or transformers.
 
     Args:
         backbone: A timm name, `"transformers:owner/name"`, a model of either library, or a
             `Backbone`. A model is copied, and the result takes its device and precision.
-        head: One of `list_heads()`.
+        head: One of `list_heads()`, or a class that takes `(in_channels, num_classes)`. One that
+            is not registered is saved as weights alone, and `from_pretrained` needs `head=`.
         num_classes: The number of logits, K. It follows from `class_names`, if those are given.
         pretrained: Load the pretrained weights for the name.
         img_size: The side, or height and width, of the images. `transform` and `predict` use it,
@@ -46,6 +53,11 @@ def create_model(
         prompts: For `text_match`, which reads the names with the backbone's text tower: templates,
             descriptions of some classes, or both, as in `mlcls.labels.text_vectors`. A class that
             is described as None learns from labels alone.
+        tiles: Predict from the whole image and `tiles` × `tiles` overlapping windows, which finds
+            small things and costs a pass for each. The default is 1, the whole image alone.
+        implies: For a class, those that hold whenever it does, as in `{"dog": ["animal"]}`.
+        one_of: Groups of classes, of each of which exactly one holds. These and `implies` become
+            `model.rules`, a `mlcls.layers.LabelRules` that all predicted labels obey.
         **head_kwargs: Options of the head.
 
     Returns:
@@ -66,7 +78,7 @@ def create_model(
         check_can_read_names(backbone, pretrained, class_names, download, head_kwargs)
     elif prompts is not None:
         raise TypeError(
-            f"expected prompts for text_match only, got them for {head}; a head that has "
+            f"expected prompts for text_match only, got them for {kind.name}; a head that has "
             "label_vectors takes mlcls.labels.text_vectors(class_names, encoder, prompts=...)"
         )
     if class_names is not None:
@@ -75,9 +87,12 @@ def create_model(
     if num_classes is None:
         raise TypeError("expected num_classes or class_names, got neither")
     check_sizes(num_classes=num_classes)
+    rules = rules_for(class_names, implies, one_of)
+    if isinstance(rules, LabelRules):
+        Decisions(single_label=bool(single_label), rules=rules).check_kind()
     if backbone_kwargs.get("global_pool") and not reads["embedding"]:
         warnings.warn(
-            f"{head} reads the feature map and pools it itself, whatever global_pool says; "
+            f"{kind.name} reads the feature map and pools it itself, whatever global_pool says; "
             'head="linear" reads what the backbone pools',
             stacklevel=2,
         )
@@ -94,5 +109,9 @@ def create_model(
     if reads["text_space"] and class_names is not None:
         head_kwargs |= options_for_names(backbone, class_names, prompts, download)
     built_head = create_head(head, trunk.channels, num_classes, **head_kwargs)
-    built_head.to(next(trunk.parameters()))
-    return Classifier(trunk, built_head, class_names=class_names, single_label=single_label).train()
+    built_head.to(weight := next(trunk.parameters()))
+    model = Classifier(trunk, built_head, class_names=class_names, single_label=single_label)
+    model.rules = rules.to(weight.device)
+    if tiles is not None:
+        model.tiles = tiles
+    return model.train()

@@ -5,11 +5,12 @@ name a file, a download or an import.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mlcls import storage
 from mlcls._checks import repeated
@@ -17,9 +18,11 @@ from mlcls.backbone.saving import current_weights, rebuild_backbone, restore_siz
 from mlcls.backbone.trunks import set_preprocessing
 from mlcls.heads.registry import create_head, list_heads, registration
 from mlcls.inference import Decisions, Fingerprint
+from mlcls.layers.label_rules import Indexed
 from mlcls.metrics import Calibration
+from mlcls.model._old_decisions import Mark, judged_as_before
+from mlcls.model._transfer import count_classes, rules_for
 from mlcls.model._weights import check_fits, fill, make_ready, of_part, saved_state
-from mlcls.model._wrappers import LogitsOnly
 from mlcls.photos import Preprocessing
 from mlcls.storage import Json, Tensors
 
@@ -31,6 +34,7 @@ def load(
 ) -> tuple[Model, Decisions]:
     """Build the parts that were not given, and fill all once all is known to fit."""
     config, weights = storage.read(folder)
+    as_saved = dict(sorted(weights.items()))
     with storage.blaming_the_config(folder, config):
         decisions, stated = _decisions(config), config["preprocessing"]
         preprocessing = None if stated is None else Preprocessing(**stated)
@@ -56,8 +60,18 @@ def load(
             make_ready("head", head, of_part(weights, "head"))
             head.to(next(trunk.parameters(), torch.empty(0)).device)
         Decisions(decisions.class_names).check(config["head"].get("num_classes"))
-        names = config["class_names"]  # Earlier releases saved repeated names too.
-        model = join(trunk, head, class_names=None if repeated(names or []) else names)
+        names = decisions.class_names
+        if repeated(names or []):  # as earlier releases could save them
+            names = None
+        model = join(trunk, head, class_names=names)
+        if any(rules := _indexed(config["rules"])):
+            names = names or tuple(map(str, range(count_classes(head) or 0)))
+            model.rules = rules_for(names, rules.implies(names), rules.one_of(names))
+        marks = config["tuned_on"] or {}
+        if config["format_version"] < 4:
+            marks = {name: Mark(**mark) for name, mark in marks.items()}
+        else:
+            marks = {name: _fingerprint(**mark) for name, mark in marks.items()}
         # Only a subclass can have tensors outside the two parts.
         weights = saved_state(model) | weights
         check_fits("model", model, weights, f"in a {type(model).__name__}")
@@ -67,9 +81,11 @@ def load(
     fill(model, weights)
     if "maps_have_offset" in config["head"]:
         vars(head)["maps_have_offset"] = config["head"]["maps_have_offset"]
-    if config["tuned_on"] is None:  # Earlier formats took them to hold.
-        decisions = decisions.declared_for(LogitsOnly(model), trunk)
-    return model, decisions
+    if config["format_version"] < 3:  # These formats took the decisions to hold.
+        return model, decisions.declared_for(model)
+    if config["format_version"] == 3:
+        return model, decisions.declared_for(model, judged_as_before(marks, model))
+    return model, replace(decisions, tuned_on=marks).moved(as_saved, model.state_dict())
 
 
 def rebuild_head(spec: Json, trunk: nn.Module, weights: Tensors) -> nn.Module:
@@ -92,8 +108,16 @@ def _decisions(config: Json) -> Decisions:
         config["thresholds"],
         config["calibration"] and Calibration(**config["calibration"]),
         config["single_label"],
-        {name: Fingerprint(**mark) for name, mark in (config["tuned_on"] or {}).items()},
     )
+
+
+def _fingerprint(preprocessing: Json | None, rules: Json, weights: Tensor) -> Fingerprint:
+    stated = None if preprocessing is None else Preprocessing(**preprocessing)
+    return Fingerprint(stated, _indexed(rules), weights)
+
+
+def _indexed(rules: Json) -> Indexed:
+    return Indexed(*(tuple(map(tuple, rules[part])) for part in Indexed._fields))
 
 
 def _renamed(trunk: nn.Module, config: Json, weights: Tensors) -> Tensors:

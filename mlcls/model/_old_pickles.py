@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
+from dataclasses import replace
 from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
@@ -20,7 +21,7 @@ from mlcls.backbone.saving import restore_sizes
 from mlcls.inference import Decisions
 from mlcls.layers import GraphConv
 from mlcls.model._classifier import Classifier
-from mlcls.model._wrappers import LogitsOnly
+from mlcls.model._old_decisions import judged_as_before
 from mlcls.photos import Preprocessing
 
 State = dict[str, Any]
@@ -33,6 +34,7 @@ _MOVED = {
     "mlcls.backbone._sizes:SizesSeen": "types:SimpleNamespace",
     "mlcls.heads._label_gcn:LabelGCN": "mlcls.heads.ml_gcn:LabelGCN",
     "mlcls.heads._registry:Recipe": "mlcls.heads.registry:Recipe",
+    "mlcls.inference._fingerprint:Fingerprint": "mlcls.model._old_decisions:Mark",
     "mlcls.layers._classifier:ClassWiseLinear": "mlcls.layers:ClassWiseLinear",
     "mlcls.layers._cross_attention:CrossAttentionLayer": "mlcls.layers:CrossAttention",
     "mlcls.layers._linear:WideLinear": "torch.nn:Linear",
@@ -100,9 +102,14 @@ def _repair_classifier(model: Classifier) -> None:
     state = vars(model)
     names, cuts, fit = (state.pop(n, None) for n in ("class_names", "_thresholds", "calibration"))
     single_label = bool(state.pop("single_label", False))
-    if "_decisions" not in state:
-        decisions = Decisions(names, cuts, fit, single_label)
-        model._decisions = decisions.declared_for(LogitsOnly(model), model.backbone)
+    if hasattr(model, "rules"):
+        return
+    model.rules = nn.Identity()
+    if "_decisions" in state:
+        holding = judged_as_before(state["_decisions"].tuned_on, model)
+        model._decisions = replace(model._decisions, tuned_on={}).declared_for(model, holding)
+    else:
+        model._decisions = Decisions(names, cuts, fit, single_label).declared_for(model)
 
 
 def _repair_label_gcn(network: nn.Module) -> None:

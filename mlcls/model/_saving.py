@@ -22,29 +22,29 @@ from mlcls.backbone.saving import (
 from mlcls.backbone.trunks import preprocessing_of, trial_image
 from mlcls.heads import HeadInput
 from mlcls.heads.registry import recipe_of, sample_features
-from mlcls.inference import Decisions
+from mlcls.inference import Decisions, Fingerprint, rules_of
+from mlcls.layers.label_rules import Indexed
 from mlcls.model._loading import rebuild_head
 from mlcls.model._transfer import count_classes
 from mlcls.model._weights import fill, make_ready, of_part, saved_state
-from mlcls.model._wrappers import uncompiled
+from mlcls.model._wrappers import eager_twin, uncompiled
 from mlcls.photos import Preprocessing
 from mlcls.storage import Json, Saved, Tensors, as_stored
 
 
-def describe(
-    model: nn.Module, trunk: nn.Module, head: nn.Module, decisions: Decisions
-) -> tuple[Saved, dict[str, Exception]]:
+def describe(model: nn.Module, decisions: Decisions) -> tuple[Saved, dict[str, Exception]]:
     """What to store, and for each part that is there as weights alone, the reason."""
-    trunk, head, weights = uncompiled(trunk), uncompiled(head), saved_state(model)
+    trunk, head = (uncompiled(model.get_submodule(part)) for part in ("backbone", "head"))
+    weights, rules = saved_state(model), rules_of(model)
     _check_weights(model, weights)
-    Decisions(decisions.class_names).check(count_classes(head))
+    Decisions(decisions.class_names, rules=rules).check(count_classes(head))
     preprocessing, obstacles = preprocessing_of(trunk), dict[str, Exception]()
     # The class is there for the user to read. Loading never looks it up.
     parts: Json = {
         name: {"name": None, "class": type(part).__name__}
         for name, part in (("backbone", trunk), ("head", head))
     }
-    with probing(model), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+    with probing(model), torch.no_grad():
         features = None
         if type(trunk) is Backbone:
             try:
@@ -65,6 +65,8 @@ def describe(
     if any(type(module).__module__.startswith("transformers.") for module in trunk.modules()):
         packages.append("transformers")
     calibration, sizes = decisions.calibration, describe_sizes(trunk)
+    # A sample in the order of the names owes nothing to the code that will load the file.
+    marks = decisions.moved(model.state_dict(), dict(sorted(weights.items()))).tuned_on
     config = {
         "saved_with": {package: version(package) for package in packages},
         **parts,
@@ -72,9 +74,10 @@ def describe(
         "training_sizes": None if sizes is None else [list(size) for size in sizes],
         "class_names": decisions.class_names and list(decisions.class_names),
         "single_label": decisions.single_label,
+        "rules": _rules_config(rules.indexed if rules else Indexed()),
         "thresholds": decisions.thresholds,
         "calibration": calibration and {"scale": calibration.scale, "bias": calibration.bias},
-        "tuned_on": {name: mark._asdict() for name, mark in decisions.tuned_on.items()},
+        "tuned_on": {name: _fingerprint_config(mark) for name, mark in marks.items()},
     }
     return Saved(config, weights), obstacles
 
@@ -112,6 +115,18 @@ def _preprocessing_config(preprocessing: Preprocessing) -> Json:
         name: list(value) if isinstance(value, tuple) else value
         for name, value in asdict(preprocessing).items()
         if value is not None or name in preprocessing.resizing
+    }
+
+
+def _rules_config(rules: Indexed) -> Json:
+    return {name: [list(classes) for classes in part] for name, part in rules._asdict().items()}
+
+
+def _fingerprint_config(mark: Fingerprint) -> Json:
+    return {
+        "preprocessing": mark.preprocessing and _preprocessing_config(mark.preprocessing),
+        "rules": _rules_config(mark.rules),
+        "weights": mark.weights,
     }
 
 
@@ -163,7 +178,7 @@ def _check_gives(rebuilt: nn.Module, inputs: HeadInput | None, output: HeadInput
 def _run(module: nn.Module, inputs: HeadInput | None) -> HeadInput:
     """A half-precision backbone may have a float32 head, which autocast reconciles in use."""
     weight = next(module.parameters(), torch.empty(0))
-    return module(tree_map(lambda tensor: tensor.to(weight), inputs))
+    return eager_twin(module)(tree_map(lambda tensor: tensor.to(weight), inputs))
 
 
 def _close(expected: Tensor, actual: Tensor) -> bool:

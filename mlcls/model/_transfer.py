@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from graphlib import TopologicalSorter
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from mlcls.backbone.saving import reshaped_backbone
 from mlcls.heads import select_classes
 from mlcls.heads.registry import Recipe, create_head, recipe_of, registration
 from mlcls.heads.text_match import changes_for_names, source_of
-from mlcls.inference import Decisions
-from mlcls.model._wrappers import LogitsOnly, uncompiled
+from mlcls.inference import Decisions, rules_of
+from mlcls.layers.label_rules import Implies, LabelRules, OneOf
+from mlcls.model._wrappers import uncompiled
 
 _CALLER = 4  # of from_pretrained, behind its decorator
 
@@ -44,91 +46,135 @@ def adapt(
     decisions: Decisions,
     num_classes: int | None,
     class_names: Iterable[str] | None,
-    changes: dict[str, Any],
+    options: dict[str, Any],
     download: dict[str, Any],
 ) -> Decisions:
-    """Give the model's head these classes and options, and return the decisions that are left."""
-    trunk, head = model.get_submodule("backbone"), model.get_submodule("head")
+    """Give the model these classes and head options, and return the decisions that are left."""
+    head, rules = model.get_submodule("head"), rules_of(model)
     count, old, names = count_classes(head), decisions.class_names, None
     if class_names is not None:
         names = tuple(checked_class_names(class_names, num_classes, to_look_up=True))
     count = count or (old and len(old)) or num_classes or len(names or ())
-    unmoved: list[int | None] = list(range(count))
-    rows = unmoved if num_classes in (None, count) else [None] * (num_classes or count)
-    by_name = source_of(head) is not None
-    if names is not None:
-        rows = matched_rows(old or [""] * count, names, may_rename=not by_name)
-        if num_classes == count and old and rows == unmoved and not set(old) & set(names):
-            warnings.warn(
-                f"the saved model has {count} classes too, so its trained classes are only "
-                "renamed. For new classes, call create_model(model.backbone, ...); to rename them "
-                "without this warning, leave out num_classes",
-                stacklevel=_CALLER,
-            )
-    if by_name:
-        changes = changes_for_names(
-            head, names or (old if rows == unmoved else None), rows, changes, download
-        )
+    rows = unmoved = list[int | None](range(count))
+    if names and old:
+        rows = matched_rows(old, names)
+    elif (wanted := len(names or ()) or num_classes or count) != count:
+        rows = [None] * wanted
+    names, changes = names or (old if rows == unmoved else None), options
+    if by_name := source_of(head) is not None:
+        changes = changes_for_names(head, names, rows, options, download)
     if rows == unmoved and not changes:
-        return replace(decisions, class_names=names or old)
+        if rules and names:
+            rules.class_names = names
+        return replace(decisions, class_names=names)
 
     if set(rows) == {None}:
-        model.head = (
-            select_classes(head, rows, **changes)
-            if by_name
-            else _for_new_classes(head, len(rows), changes)
-        )
+        renew = select_classes if by_name else _for_new_classes
+        model.head, model.rules = renew(head, rows, **changes), nn.Identity()
         decisions = Decisions(single_label=decisions.single_label)
     else:
-        classify = LogitsOnly(model)
-        holding = list(decisions.holding_for(classify, trunk))
-        decisions = replace(decisions, tuned_on={}).declared_for(classify, trunk, holding)
-        model.head = select_classes(head, rows, **changes)
-        # Whether a new graph or option has moved the old classes' logits is found out later.
-        decisions = decisions.for_classes(rows)
-        if set(rows) == set(unmoved) and not changes:
-            decisions = decisions.declared_for(classify, trunk, holding)
+        holding = decisions.holding_for(model)
+        model.head = selected = select_classes(head, rows, **changes)
+        if holding and not _keeps_its_logits(head, selected, rows, options, changes):
+            holding = []
+        if rules and old and names:
+            model.rules = _rules_that_remain(rules, names)
+            ruled = {k for part in rules.indexed for classes in part for k in classes}
+            holding = holding if ruled <= set(rows) else []
+        decisions = decisions.for_classes(rows).declared_for(model, holding)
     if "maps_have_offset" in vars(head):
         vars(model.head)["maps_have_offset"] = head.maps_have_offset
-    return replace(decisions, class_names=names or (old if rows == unmoved else None))
+    return replace(decisions, class_names=names)
 
 
-def matched_rows(
-    old: Sequence[str], new: Sequence[str], may_rename: bool = True
-) -> list[int | None]:
-    """For each new name, the trained class that it stands for, or None for a new class.
-
-    If `may_rename`, a list of the same length whose shared names stay in place renames the others.
-    """
-    exact = {name: row for row, name in enumerate(old)}
-    # Otherwise ["Dog", "Cat"] would pass as new names for ["cat", "dog"].
-    left = {_as_words(name): row for name, row in exact.items() if name not in new}
-    rows = [exact[name] if name in exact else left.pop(_as_words(name), None) for name in new]
-    in_place = (row is None or old[row] == old[place] for place, row in enumerate(rows))
-    if may_rename and len(old) == len(new) and all(in_place):
-        return list(range(len(old)))
-    if ambiguous := set(repeated(old)) & set(new):
+def matched_rows(old: Sequence[str], new: Sequence[str]) -> list[int | None]:
+    """For each name, the saved class of that name, or None for a new class."""
+    saved, wanted = {name: row for row, name in enumerate(old)}, set(new)
+    if ambiguous := wanted.intersection(repeated(old)):
         raise ValueError(
             f"expected to match classes by name, but the model has {sorted(ambiguous)} more than "
-            "once; first give them distinct names, in their saved order"
+            "once; load it as it is, and set model.class_names to distinct names"
         )
-    return rows
+    dropped = {as_words(name): name for name in old if name not in wanted}
+    for name in new if dropped else ():
+        if name not in saved and as_words(name) in dropped:
+            warnings.warn(
+                f"{name!r} is a new, untrained class, and the saved {dropped[as_words(name)]!r} is "
+                "left out; to rename a class, load the model as it is and set model.class_names",
+                stacklevel=_CALLER + 1,
+            )
+            break
+    return [saved.get(name) for name in new]
 
 
-def check_same_names(head: nn.Module, old: Sequence[str] | None, new: Sequence[str]) -> None:
-    if old and source_of(uncompiled(head)) and None in matched_rows(old, new, may_rename=False):
-        raise ValueError(
-            "expected the names that text_match has read, since it would go on looking for those; "
-            "for new tags, save the model and call from_pretrained(folder, class_names=...). To "
-            "show the same tags under other names, first set class_names to None"
-        )
-
-
-def _as_words(name: str) -> tuple[str, ...]:
+def as_words(name: str) -> tuple[str, ...]:
     return tuple(name.casefold().replace("_", " ").replace("-", " ").split())
 
 
-def _for_new_classes(head: nn.Module, num_classes: int, changes: dict[str, Any]) -> nn.Module:
+def rules_for(
+    names: Sequence[str] | None, implies: Implies | None, one_of: OneOf | None
+) -> nn.Module:
+    """The module `model.rules`, which passes logits on as they are if there is no rule."""
+    if not implies and not one_of:
+        return nn.Identity()
+    if names is None:
+        raise ValueError("expected class_names, since implies and one_of name classes, got none")
+    return LabelRules(names, implies=implies, one_of=one_of)
+
+
+def restated_rules(
+    model: nn.Module, names: Sequence[str] | None, implies: Implies | None, one_of: OneOf | None
+) -> nn.Module:
+    if rules := rules_of(model):
+        implies = rules.implies if implies is None else implies
+        one_of = rules.one_of if one_of is None else one_of
+    return rules_for(names, implies, one_of)
+
+
+def _rules_that_remain(rules: LabelRules, names: Sequence[str]) -> nn.Module:
+    """A chain still leads past a class that is gone, but its group may now have no true member."""
+    kept, stated = set(names), rules.implies
+    reached: dict[str, set[str]] = {}
+    for name in TopologicalSorter(stated).static_order():
+        parents = ({p} if p in kept else reached[p] for p in stated.get(name, ()))
+        reached[name] = set[str]().union(*parents)
+    if broken := [
+        group for group in rules.one_of if 0 < len(kept.intersection(group)) < len(group)
+    ]:
+        warnings.warn(
+            f"left out the groups {broken} of one_of, since they lost a class; if exactly one of "
+            "the others holds, state that with one_of=",
+            stacklevel=_CALLER + 1,
+        )
+    implies = {name: parents for name, parents in reached.items() if parents and name in kept}
+    return rules_for(names, implies, [group for group in rules.one_of if kept.issuperset(group)])
+
+
+def _keeps_its_logits(
+    old: nn.Module,
+    new: nn.Module,
+    rows: Sequence[int | None],
+    options: dict[str, Any],
+    changes: dict[str, Any],
+) -> bool:
+    """Whether the classes that stay score as before, by what the heads state of themselves."""
+    kept = {place: row for place, row in enumerate(rows) if row is not None}
+    reordered = len(kept) == len(rows) == count_classes(old)
+    # Not inherited, since a subclass may add a graph.
+    if not reordered and not vars(type(old)).get("independent_classes"):
+        return False
+    if not changes:
+        return True
+    with torch.random.fork_rng(devices=[]):
+        heads = select_classes(old, list(kept.values())), select_classes(new, list(kept))
+    before, after = (vars(head)["_recipe"].options for head in heads)
+    tensors = zip(*(head.state_dict().values() for head in heads), strict=True)
+    return all(torch.equal(*pair) for pair in tensors) and all(
+        isinstance(after.get(key), Tensor) or before.get(key) == after.get(key) for key in options
+    )
+
+
+def _for_new_classes(head: nn.Module, rows: Sequence[int | None], **changes: Any) -> nn.Module:
     """The layers whose shapes depend on the number of classes start afresh."""
     if (recipe := recipe_of(head)) is None:
         raise ValueError(
@@ -142,9 +188,19 @@ def _for_new_classes(head: nn.Module, num_classes: int, changes: dict[str, Any])
             "what the head reads; load the model and call create_model(model.backbone, ...)"
         )
     options = _without_old_classes(recipe, changes)
-    adapted = create_head(recipe.name, recipe.in_channels, num_classes, **options)
+    adapted = create_head(recipe.name, recipe.in_channels, len(rows), **options)
     trained, fresh = head.state_dict(), adapted.state_dict()
-    renewed = {key for key in fresh if key not in trained or trained[key].shape != fresh[key].shape}
+    others = [trained]
+    if len(rows) == recipe.num_classes:  # Then only another number shows what depends on it.
+        plain = {key: value for key, value in options.items() if key not in kind.per_class}
+        others += [
+            create_head(recipe.name, recipe.in_channels, len(rows) + 1, **plain).state_dict()
+        ]
+    renewed = {
+        key
+        for key in fresh
+        if any(key not in other or other[key].shape != fresh[key].shape for other in others)
+    }
     # Whole layers, since a weight can keep its shape by chance while its bias does not.
     weights = {key for module in (head, adapted) for key, _ in module.named_parameters()}
     layers = {_layer(key) for key in weights & (renewed | trained.keys() - fresh.keys())}

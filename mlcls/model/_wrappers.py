@@ -2,23 +2,38 @@
 
 from collections.abc import Callable
 from inspect import signature
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from torch import Tensor, nn
 
+if TYPE_CHECKING:
+    from mlcls.model._classifier import Classifier
 
-def uncompiled(module: nn.Module) -> Any:
+
+def uncompiled(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
+
+
+def eager_twin(module: nn.Module) -> nn.Module:
+    """The same layers and weights, with no compiled part.
+
+    `torch.compiler.set_stance` would do that for the whole process, and threads can leave it on.
+    """
+    module = uncompiled(module)
+    twin = object.__new__(type(module))
+    parts = {
+        name: None if part is None else eager_twin(part) for name, part in module._modules.items()
+    }
+    vars(twin).update(vars(module), _modules=parts, _compiled_call_impl=None)
+    return twin
 
 
 class LogitsOnly(nn.Module):
     """Images to a plain tensor. A head that takes `with_maps` is spared its maps."""
 
-    spares_maps = False
-
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model: Any = model
+        self.model = model
         self.training = model.training
         # A subclass may have a forward of its own, which passes nothing on.
         self.spares_maps = _takes(model, "head_options") and _takes(
@@ -59,7 +74,7 @@ class WithLoss(LogitsOnly):
         return PreTrainedConfig(problem_type="multi_label_classification")
 
     def activation_checkpointing_enable(self, **options: object) -> None:
-        self.model.set_grad_checkpointing()
+        cast("Classifier", self.model).set_grad_checkpointing()
 
     gradient_checkpointing_enable = activation_checkpointing_enable  # in transformers 5.17
 

@@ -13,11 +13,12 @@ from torch import Tensor
 from mlcls.storage import _folder
 from mlcls.storage._values import Json, Tensors, check_same, decode, encode
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # What each format added, with the values that a save of the one before it stands for.
 _ADDED: dict[int, Json] = {
     2: {"single_label": False, "thresholds": None, "calibration": None},
     3: {"tuned_on": None, "training_sizes": []},
+    4: {"rules": {"implications": [], "groups": []}},
 }
 # The weights carry these entries too, so that an edit or another save's config is recognised.
 _CARRIED = ("backbone", "head", "preprocessing", "save_id")

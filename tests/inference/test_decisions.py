@@ -1,18 +1,21 @@
 """Thresholds and a calibration are applied only to the model that they were tuned on."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 
 import numpy as np
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mlcls import Classifier, create_head, insert_fused_attention
 from mlcls.metrics import calibrate, tune_thresholds
-from tests.model.saves import tiny
+from tests.model.saves import edit_config, tiny
 
 NAMES = list("abcde")
 TARGETS = torch.rand(200, 5, generator=torch.Generator().manual_seed(0)) < 0.3
@@ -65,6 +68,10 @@ CHANGES = {
     "one class, through data": lambda model: model.head.bias.data[3].add_(0.1),
     "size": set_size,
     "mean": lambda model: setattr(model.backbone, "mean", (0.1,) * 3),
+    "crop": lambda model: setattr(model.backbone, "resizing", {"crop_pct": 0.8}),
+    "interpolation": lambda model: model.backbone.resizing.update(interpolation="nearest"),
+    "range": lambda model: setattr(model.backbone, "value_range", (0, 4095)),
+    "attention": insert_fused_attention,
     "a like head": lambda model: setattr(model, "head", create_head("avg_pool", 96, 5)),
     "another head": lambda model: setattr(model, "head", create_head("csra", 96, 5)),
 }
@@ -109,7 +116,6 @@ KEEPERS = {
     "a pickle": lambda model: pickle.loads(pickle.dumps(model)),
     "frozen": lambda model: model.train() if model.backbone.freeze() else None,
     "synchronised norms": nn.SyncBatchNorm.convert_sync_batchnorm,
-    "attention that starts as the identity": insert_fused_attention,
 }
 
 
@@ -129,16 +135,72 @@ def test_restoring_the_tuned_weights_brings_them_back(model, photos):
     assert_holds(model, photos)
 
 
-def test_merging_adapters_keeps_them_and_costs_one_trial_image(photos):
-    model, passes = tiny(backbone="test_vit").eval(), []
+def test_after_merging_adapters_they_are_set_again(photos):
+    model = tiny(backbone="test_vit").eval()
     config = peft.LoraConfig(r=2, target_modules=["fc1"], init_lora_weights=False)
     model.backbone = peft.get_peft_model(model.backbone, config)
     model.tune_decisions(LOGITS, TARGETS)
     model.backbone = model.backbone.merge_and_unload()
-    model.head.register_forward_hook(lambda *_: passes.append(1))
-    for _ in range(3):
-        assert_holds(model, photos)
-    assert len(passes) == 1 + 3
+    assert_stale(model, photos)
+    model.thresholds, model.calibration = model.thresholds, model.calibration
+    assert_holds(model, photos)
+
+
+def test_setting_them_runs_no_layer_and_nothing_that_mps_lacks(model):
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            used.add(operator.overloadpacket.__name__)
+            return operator(*args, **kwargs or {})
+
+    used = set()
+    with Record():
+        model.thresholds = torch.zeros(5)
+    assert "index" in used
+    assert not used & {"take", "convolution", "addmm"}
+
+
+def test_threads_leave_compiling_switched_on(model, tmp_path, monkeypatch):
+    def use(number):
+        model.thresholds = torch.zeros(5)
+        model.save_pretrained(tmp_path / str(number))
+
+    graphs = []
+    model.backbone.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    monkeypatch.delattr(torch.compiler, "set_stance")
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(use, range(2)))
+    assert not graphs
+    model(torch.randn(1, 3, 32, 64))
+    assert graphs
+
+
+def test_after_adding_a_class_a_cast_neither_hides_training_nor_passes_for_it(
+    model, photos, tmp_path
+):
+    model.save_pretrained(tmp_path / "model")
+    wider = Classifier.from_pretrained(tmp_path / "model", class_names=[*NAMES, "f"])
+    assert_holds(deepcopy(wider).bfloat16().float(), photos)
+    step(wider)
+    assert_stale(wider.bfloat16(), photos)
+
+
+def test_edited_files_make_them_stale(model, photos, tmp_path):
+    model.save_pretrained(folder := tmp_path / "model")
+    edit_config(folder, "preprocessing", "crop_pct", value=0.9)
+    assert_stale(Classifier.from_pretrained(folder), photos)
+    model.save_pretrained(folder)
+    weights = {key: t.clone() for key, t in load_file(folder / "model.safetensors").items()}
+    save_file(weights | {"head.bias": weights["head.bias"] + 1}, folder / "model.safetensors")
+    assert_stale(Classifier.from_pretrained(folder), photos)
+
+
+def test_tuning_leaves_out_the_rows_of_skipped_images(model):
+    logits = LOGITS.index_fill(0, torch.arange(20), torch.nan)
+    model.tune_decisions(logits, TARGETS)
+    assert_close(model.thresholds, tune_thresholds(LOGITS[20:], TARGETS[20:]))
+    for diverged in (LOGITS * torch.nan, LOGITS.index_fill(1, torch.tensor(0), torch.nan)):
+        with pytest.raises(ValueError, match="diverged"):
+            model.tune_decisions(diverged, TARGETS)
 
 
 def test_a_trunk_may_state_its_preprocessing_after_the_tuning(photos):
@@ -152,8 +214,13 @@ def test_a_trunk_may_state_its_preprocessing_after_the_tuning(photos):
 
 def test_probabilities_are_refused_in_place_of_logits(model):
     before = model.thresholds
-    for wrong in ([0.5] * 5, np.full(5, 0.3), [0.2, 0.4, 0.6, 0.8, torch.inf]):
-        with pytest.raises(ValueError, match="thresholds to be logits"):
+    for wrong in (
+        [0.5] * 5,
+        np.full(5, 0.3),
+        [0.2, 0.4, 0.6, 0.8, torch.inf],
+        [0.65, 0.8] * 2 + [1],
+    ):
+        with pytest.raises(ValueError, match=r"thresholds that all lie in \[0, 1\]"):
             model.thresholds = wrong
     for wrong in [(LOGITS.sigmoid(), TARGETS), (TARGETS, LOGITS), (LOGITS[:, :4], TARGETS[:, :4])]:
         with pytest.raises(ValueError, match=r"model's logits|class_names"):

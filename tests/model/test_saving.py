@@ -151,17 +151,6 @@ def test_chosen_preprocessing_survives_a_save_and_a_new_head(tmp_path):
     assert (backbone.mean, backbone.resizing) == ((0.1, 0.2, 0.3), resizing)
 
 
-@pytest.mark.filterwarnings("error")
-def test_transfer_to_as_many_classes_warns_that_they_are_only_renamed(tmp_path):
-    tiny(class_names=NAMES).save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="only renamed") as caught:
-        model = Classifier.from_pretrained(tmp_path, num_classes=5, class_names=iter("abcde"))
-    assert model.class_names == list("abcde")
-    assert caught[0].filename == __file__
-    Classifier.from_pretrained(tmp_path, class_names=list("abcde"))
-    Classifier.from_pretrained(tmp_path, num_classes=5, class_names=NAMES)
-
-
 def test_an_existing_timm_model_comes_back(tmp_path):
     trunk = timm.create_model("test_vit", depth=2, img_size=48, global_pool="avg", num_classes=9)
     round_trip(tiny(backbone=trunk), tmp_path / "dynamic")
@@ -478,7 +467,7 @@ def test_a_missing_file_or_folder_is_named(saved):
 @pytest.mark.parametrize(
     ("keys", "value", "message"),
     [
-        (["format_version"], 4, "newer format 4; upgrade mlcls"),
+        (["format_version"], 5, "newer format 5; upgrade mlcls"),
         (["format_version"], None, "with a format_version.*pretrained=True"),
         (["head", "num_classes"], 4, "head.num_classes is 4 by the config but 3"),
         (["head", "options", "threshold"], 0.9, "head.options.threshold is 0.9"),
@@ -552,8 +541,10 @@ def test_a_new_graph_keeps_the_trained_weights(tmp_path):
     model = Classifier.from_pretrained(FORMAT_1, num_classes=3, graph=graph, dropout=0.5)
     expected = create_head("ml_gcn", 8, 3, graph=graph).label_gcn.adjacency
     assert not torch.equal(original.head.label_gcn.adjacency, expected)
-    state = original.state_dict() | {"head.label_gcn.adjacency": expected}
-    assert_close(model.state_dict(), state, rtol=0, atol=0)
+    state, trained = model.state_dict(), original.state_dict()
+    # The graph is normalised anew, and a GPU rounds that otherwise. The weights are copies.
+    assert_close(state.pop("head.label_gcn.adjacency"), expected)
+    assert_close(state, {key: trained[key] for key in state}, rtol=0, atol=0)
     assert model.class_names == original.class_names
     assert round_trip(model, tmp_path).head.dropout.p == 0.5
 

@@ -73,6 +73,22 @@ def test_what_could_not_predict_opens_and_still_asks(pickled, folder, key, words
             model.predict([PHOTO], progress=False)
 
 
+def test_decisions_that_only_its_fixed_image_vouched_for_are_judged_as_before(tmp_path):
+    """0.3 kept no sample of the weights once a class was added. That one is named in NFD."""
+    folders = {path.name: path for path in (FIXTURES / "format3_added_class").iterdir()}
+    for models in (
+        {name: Classifier.from_pretrained(path) for name, path in folders.items()},
+        torch.load(FIXTURES / "pickled_by_0.3_added_class.pt", weights_only=False),
+    ):
+        assert models["held"].class_names[3] == "caf\u00e9"
+        (labels,) = models["held"].predict([PHOTO], progress=False)
+        assert dict(labels) == pytest.approx({"cat": 0.200539, "sofa": 0.003469}, abs=1e-4)
+        models["trained"].save_pretrained(tmp_path)
+        for stale in models["trained"], Classifier.from_pretrained(tmp_path):
+            with pytest.raises(ValueError, match="tune_decisions"):
+                stale.predict([PHOTO], progress=False)
+
+
 def test_pickled_wrappers_and_transforms(pickled):
     expected, image = expected_of("csra")
     assert_close(pickled["transform"](Image.fromarray(expected["photo"].numpy())), image[0])

@@ -2,15 +2,12 @@
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
 from mlcls import Classifier, list_heads
 from mlcls.metrics import Calibration
-from mlcls.model._transfer import matched_rows
-from tests.model.saves import FIXTURES, tiny
+from tests.model.saves import FIXTURES, edit_config, tiny
 
 NAMES = ["cat", "dog", "sofa", "traffic_light", "tv"]
 
@@ -44,8 +41,7 @@ def test_another_order_gives_the_same_answers(head, photos):
         (["bird", *NAMES], [None, 0, 1, 2, 3, 4]),
         (["tv", "cat"], [4, 0]),
         (["dog", "bird", "sofa", "traffic_light", "tv"], [1, None, 2, 3, 4]),
-        (["Traffic Light", "TV", "Cat", "Dog", "Sofa"], [3, 4, 0, 1, 2]),
-        (["cat", "hound", "couch", "traffic_light", "tv"], [0, 1, 2, 3, 4]),
+        (["cat", "hound", "couch", "traffic_light", "tv"], [0, None, None, 3, 4]),
     ],
 )
 def test_the_classes_that_stay_keep_all_that_is_theirs(names, rows, photos, tmp_path):
@@ -69,7 +65,7 @@ def test_wholly_other_classes_start_afresh(tmp_path):
 
 @pytest.mark.parametrize("change", [{"img_size": 64}, {"temperature": 5.0}])
 def test_what_moves_the_logits_makes_the_decisions_stale(change, photos, tmp_path):
-    tuned(tmp_path)
+    tuned(tmp_path, dropout=0.5)
     assert Classifier.from_pretrained(tmp_path, dropout=0.5, img_size=(32, 64)).predict(photos)
     with pytest.raises(ValueError, match="tune_decisions"):
         Classifier.from_pretrained(tmp_path, **change).predict(photos)
@@ -89,16 +85,62 @@ def test_a_head_that_cannot_be_permuted_refuses(tmp_path):
         Classifier.from_pretrained(tmp_path, class_names=NAMES[::-1])
     Classifier(nn.Identity(), nn.Linear(4, 2), class_names=["a", "b"]).save_pretrained(tmp_path)
     parts = {"backbone": nn.Identity(), "head": nn.Linear(4, 2)}
-    assert (
-        Classifier.from_pretrained(tmp_path, class_names=["a", "c"], **parts).class_names[1] == "c"
-    )
-    with pytest.raises(ValueError, match="a registered head"):
-        Classifier.from_pretrained(tmp_path, class_names=["b", "a"], **parts)
+    for names in (["a", "c"], ["b", "a"]):
+        with pytest.raises(ValueError, match="a registered head"):
+            Classifier.from_pretrained(tmp_path, class_names=names, **parts)
 
 
-@given(*[st.lists(st.sampled_from("abcdef"), min_size=1, unique=True)] * 2)
-def test_a_shared_name_never_lands_on_another_class(old, new):
-    rows = matched_rows(old, new)
-    assert all(rows[new.index(name)] == old.index(name) for name in set(old) & set(new))
-    kept = [row for row in rows if row is not None]
-    assert len(kept) == len(set(kept))
+OPTIONS = {"ml_gcn": {"graph": torch.rand(5, 5)}, "ml_decoder": {"width": 16}}
+HEADS = [head for head in list_heads() if head != "text_match"]
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_decisions_outlast_a_class_just_where_the_other_logits_do(head, photos, tmp_path):
+    model = tuned(tmp_path, head, **OPTIONS.get(head, {}))
+    fewer = Classifier.from_pretrained(tmp_path, class_names=NAMES[:3])
+    if fewer.predict_logits(photos).allclose(model.predict_logits(photos)[:, :3], atol=1e-5):
+        assert fewer.predict(photos)
+    else:
+        with pytest.raises(ValueError, match="tune_decisions"):
+            fewer.predict(photos)
+
+
+@pytest.mark.filterwarnings("ignore:left out the saved")
+@pytest.mark.parametrize("head", HEADS)
+def test_as_many_new_names_start_as_afresh_as_another_number(head, tmp_path):
+    trained = tuned(tmp_path, head, **OPTIONS.get(head, {})).head.state_dict()
+
+    def kept(names):
+        moved = Classifier.from_pretrained(tmp_path, class_names=list(names)).head
+        return {key for key, value in moved.named_parameters() if value.equal(trained[key])}
+
+    assert kept("vwxyz") == kept("wxyz")
+
+
+def test_a_replaced_name_does_not_inherit_a_detector(tmp_path):
+    model, names = tuned(tmp_path), ["cat", "dog", "radio", "Traffic Light", "tv"]
+    with pytest.warns(UserWarning, match="'Traffic Light' is a new.*'traffic_light'") as caught:
+        moved = Classifier.from_pretrained(tmp_path, class_names=names)
+    assert caught[0].filename == __file__
+    same = (moved.head.weight == model.head.weight).flatten(1).all(dim=1)
+    assert same.tolist() == [True, True, False, False, True]
+
+
+def test_classes_that_were_saved_without_names_can_be_named(tmp_path):
+    (model := tiny()).save_pretrained(tmp_path)
+    named = Classifier.from_pretrained(tmp_path, class_names=NAMES)
+    assert named.class_names == NAMES
+    assert_close(named.state_dict(), model.state_dict())
+
+
+def test_a_save_with_decomposed_names_opens_and_matches(photos, tmp_path):
+    model, composed, decomposed = tuned(tmp_path), "caf\u00e9", "cafe\u0301"
+    edit_config(tmp_path, "class_names", value=[decomposed, *NAMES[1:]])
+    for spelling in (composed, decomposed):
+        moved = Classifier.from_pretrained(tmp_path, class_names=["tv", spelling])
+        assert moved.class_names == ["tv", composed]
+        assert moved.head.weight.equal(model.head.weight[[4, 0]])
+    edit_config(tmp_path, "class_names", value=[decomposed, composed, *NAMES[2:]])
+    twice = Classifier.from_pretrained(tmp_path)
+    assert twice.predict(photos[:1])
+    twice.class_names = [composed, "bar", *NAMES[2:]]
