@@ -365,12 +365,12 @@ class Backbone(nn.Module):
                 outputs = self._outputs(image)
             except (AssertionError, RuntimeError) as error:
                 _refuse_lost_layers(called, error)
-                if not (self._size_is_stated and _is_about_shapes(error)):
+                if not self._size_is_stated or isinstance(error, torch.OutOfMemoryError):
                     raise
                 raise ValueError(
                     f"{type(self.model).__name__} fails on an image of size {size}: {error}\n"
-                    "Please choose another img_size; most models need a multiple of their stride "
-                    "or window."
+                    "Most models need a multiple of their stride or window; if that is the cause, "
+                    "choose another img_size."
                 ) from error
         _refuse_lost_layers(called)
         if self.embedding:
@@ -409,10 +409,6 @@ def inner_backbone(trunk: nn.Module) -> Backbone | None:
 def _refuse_lost_layers(called: set[nn.Module], cause: Exception | None = None) -> None:
     if any(isinstance(module, Removed) for module in called):
         raise ValueError(LOST_LAYERS) from cause
-
-
-def _is_about_shapes(error: Exception) -> bool:
-    return isinstance(error, AssertionError) or "size" in str(error) or "shape" in str(error)
 
 
 def _per_channel(values: tuple[float, ...], in_chans: int) -> tuple[float, ...]:

@@ -14,7 +14,8 @@ from mlcls._checks import check_sizes
 Size = tuple[int, int]
 
 SIZE_NOTE = "training_size"
-_PIXEL = 2**32  # so that the smallest share in an average is not rounded away
+# Fine enough to keep a small share in an average, while compiled code can count in 32 bits.
+_PIXEL = 2**17
 
 
 def height_and_width(img_size: int | Size) -> Size:
@@ -42,7 +43,9 @@ def other_size(note: Tensor, own: Size) -> Size | None:
         return None
     height, width, distance = note.tolist()
     size = round(height / _PIXEL), round(width / _PIXEL)
-    return size if distance or size != own else None
+    # Rounding makes an average of equal sides drift a little.
+    is_own = all(abs(noted - side) <= side / 100 for noted, side in zip(size, own, strict=True))
+    return None if is_own and not distance else size
 
 
 def is_traced() -> bool:

@@ -176,7 +176,7 @@ def test_other_errors_are_not_blamed_on_the_size():
         backbone(images.double())
     model.layer1.register_forward_hook(fail)
     with pytest.raises(RuntimeError, match=r"^unrelated$"):
-        Backbone(model, img_size=SIZE)
+        Backbone(model)
     backbone.model.layer1.register_forward_hook(fail)
     for always in (True, False):  # noqa: B007
         with pytest.raises(RuntimeError, match=r"^unrelated$"):

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from mlcls import Classifier, create_head, create_model
+from mlcls.backbone._sizes import new_note, other_size
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 OWN = 160
@@ -132,6 +133,14 @@ def test_an_average_and_its_state_dict_ask_unless_all_passes_were_right(how, sid
             assert size_of_prediction(each, photos) == (OWN, OWN)
         else:
             assert_asks(each, photos)
+
+
+def test_a_long_average_of_the_right_size_stays_right():
+    own, blend = (1024, 448), get_ema_multi_avg_fn(0.9999)
+    average, note = [new_note(own)], [new_note(own)]
+    for _ in range(20_000):
+        blend(average, note, None)
+    assert other_size(average[0], own) is None
 
 
 def test_a_state_dict_carries_the_size_that_another_model_stated(model, photos):
