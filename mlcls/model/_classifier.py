@@ -109,8 +109,8 @@ class Classifier(nn.Module, Generic[Trunk]):
     def thresholds(self) -> Tensor | None:
         """The logit above which `predict` names each class: `(K,)` on the CPU, or `None`.
 
-        They apply to what `predict_logits` gives, before any calibration. Setting them declares that
-        they hold for the model as it is now.
+        They apply to what `predict_logits` gives, before any calibration. Setting them declares
+        that they hold for the model as it is now.
         """
         return self._decisions.thresholds
 
@@ -493,9 +493,9 @@ class Classifier(nn.Module, Generic[Trunk]):
             cache_dir: For a Hub id, where downloads are kept.
             token: For a Hub id, the access token.
             local_files_only: For a Hub id, use only what has been downloaded before.
-            **head_kwargs: Options to replace the saved ones, such as a new `graph`. On `text_match`,
-                `prompts` words new names and rewords saved ones, and `encoder` gives the text
-                tower if that came from an absolute path or has moved.
+            **head_kwargs: Options to replace the saved ones, such as a new `graph`. On
+                `text_match`, `prompts` words new names and rewords saved ones, and `encoder` gives
+                the text tower if that came from an absolute path or has moved.
 
         Examples:
             >>> from tempfile import TemporaryDirectory
