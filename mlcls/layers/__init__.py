@@ -1,6 +1,5 @@
 """The papers' building blocks, each usable alone."""
 
-from mlcls.layers.class_activation_map import ClassActivationMap
 from mlcls.layers.class_attention import ClassAttention, LabelGuidedAttention
 from mlcls.layers.classifier import ClassWiseLinear, prior_bias
 from mlcls.layers.cross_attention import CrossAttention
@@ -9,6 +8,7 @@ from mlcls.layers.graph_attention import GraphAttention
 from mlcls.layers.graph_conv import DynamicGraphConv, GraphConv, StaticGraphConv
 from mlcls.layers.interventional_attention import BilinearAttentionPool, InterventionalAttention
 from mlcls.layers.label_rules import LabelRules
+from mlcls.layers.maps import ClassActivationMap
 from mlcls.layers.multi_level_attention import MultiLevelAttention
 from mlcls.layers.semantic_attention import SemanticAttention
 

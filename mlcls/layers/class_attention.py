@@ -6,8 +6,7 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_features, check_shape, check_sizes
 from mlcls._precision import at_least_float32
-from mlcls.layers.class_activation_map import ClassActivationMap
-from mlcls.layers.maps import pool_positions
+from mlcls.layers.maps import ClassActivationMap, pool_positions
 
 _FLOOR = 1e-3
 

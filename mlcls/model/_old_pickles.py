@@ -38,6 +38,7 @@ _MOVED = {
     "mlcls.layers._classifier:ClassWiseLinear": "mlcls.layers:ClassWiseLinear",
     "mlcls.layers._cross_attention:CrossAttentionLayer": "mlcls.layers:CrossAttention",
     "mlcls.layers._linear:WideLinear": "torch.nn:Linear",
+    "mlcls.layers.class_activation_map": "mlcls.layers.maps",
     "mlcls.metrics._rows:Block": "mlcls.metrics.rows:Block",
     "mlcls.model:_LogitsOnly": "mlcls.model._wrappers:LogitsOnly",
     "mlcls.model._photos:ReadPhoto": "mlcls.photos:ReadPhoto",
