@@ -40,7 +40,7 @@ class AdaptableAttention(nn.MultiheadAttention):
         inputs = query, key, value
         layers = zip(inputs, self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3), strict=True)
         heads = [rearrange(F.linear(*x), "b n (h d) -> b h n d", h=self.num_heads) for x in layers]
-        pooled = F.scaled_dot_product_attention(*heads, **options)
+        pooled = F.scaled_dot_product_attention(*heads, attn_mask=options.get("attn_mask"))
         return self.out_proj(rearrange(pooled, "b h n d -> b n (h d)")), None
 
 

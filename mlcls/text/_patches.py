@@ -33,9 +33,9 @@ def _siglip(tower: "SiglipVisionModel", images: Tensor) -> tuple[Tensor, Tensor]
     output = tower(images, interpolate_pos_encoding=True, return_dict=True)
     pool, tokens = tower.head, output.last_hidden_state
     # The layer is called, since reading its weights would pass by its adapters.
-    others = ~torch.eye(tokens.shape[1], dtype=torch.bool, device=tokens.device)
+    alone = torch.eye(tokens.shape[1], dtype=tokens.dtype, device=tokens.device).log()
     queries = pool.probe.expand_as(tokens)
-    pooled, _ = pool.attention(queries, tokens, tokens, attn_mask=others, need_weights=False)
+    pooled, _ = pool.attention(queries, tokens, tokens, attn_mask=alone, need_weights=False)
     return output.pooler_output, pooled + pool.mlp(pool.layernorm(pooled))
 
 
