@@ -22,7 +22,7 @@ from examples.recipes.learning_rates import DINOV2, RESNET
 STUDIES = {
     "frozen": (frozen_heads.tables, ["coco", "ucmerced", "pa100k"]),
     "graphs": (graph_heads.tables, ["coco"]),
-    "mladg-sweeps": (graph_heads.sweep_tables, ["coco"]),
+    "own-head": (graph_heads.own_head_tables, ["coco"]),
     "readings": (readings.tables, ["ucmerced"]),
     "imperfect": (imperfect_labels.tables, ["coco"]),
     "names": (names.tables, ["coco", "ucmerced", "pa100k", "VOCdevkit"]),

@@ -1,24 +1,26 @@
-"""The ablations of ADD-GCN and MLADG, and what other classes do to a trained graph head."""
+"""The ablations of ADD-GCN and MLADG, and the head of `examples/own_head.py`."""
 
 import argparse
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from statistics import median
+from functools import partial
+from itertools import product
 
 import torch
+from torch import nn
 
 from benchmarks.accuracy.frozen_heads import Row, Study, default_row
 from benchmarks.accuracy.readings import readings_table
-from benchmarks.measure import table_head, table_row
+from benchmarks.accuracy.search import Result, Run, search
+from benchmarks.accuracy.tables import map_table
+from examples.own_head import LEARNING_RATE, FusedGraphHead
 from examples.recipes.frozen import EncodedSplit, fit_head, predict
 from examples.recipes.learning_rates import RESNET
 from mlcls import create_head, plot
-from mlcls.heads import select_classes
-from mlcls.heads.registry import recipe_of
+from mlcls.labels import cooccurrence_graph
 from mlcls.metrics import mean_average_precision
 
-OTHER_WIDTHS = 256, 512  # of mladg
+AIDS = "the prior", "the norm", "the maps in the logits", "self-loops"
 
 
 def variant(head: str, seeds: int = 1, **options: object) -> Row:
@@ -60,70 +62,13 @@ def bare(**options: object) -> Row:
 
 
 def mladg_tables(study: Study) -> Iterator[str]:
-    whole = default_row("mladg", 3)
-    widths = [variant("mladg", 3, width=width) for width in OTHER_WIDTHS]
-    yield ablation_table(study, "MLADG's width", whole, *widths)
+    whole = default_row("mladg")
     without = variant("mladg", map_logits=False), bare()
-    yield ablation_table(study, "MLADG's class maps", default_row("mladg"), *without)
+    yield ablation_table(study, "MLADG's class maps", whole, *without)
     yield readings_table(study, whole, bare())
     first = bare(multi_level=False, class_attention=False)
     parts = first, bare(label_guided=False), bare(dynamic_graph=False)
     yield ablation_table(study, "MLADG's parts", bare(), *parts)
-
-
-def sweep_tables(options: argparse.Namespace) -> Iterator[str]:
-    study, whole = Study(options, RESNET, options.coco), default_row("mladg")
-    weights = [Row(f"`mladg`, λ = {w:g}", "mladg", graph_weight=w) for w in (0, 0.7, 1)]
-    yield ablation_table(study, "MLADG's graph weight", whole, *weights)
-    depths = [variant("mladg", depth=depth) for depth in (1, 4, 6)]
-    yield ablation_table(study, "MLADG's depth", whole, *depths)
-
-
-def cost_table() -> str:
-    """The time of a training step does not depend on the features' values, so they are random."""
-    stages = [torch.randn(32, 384, 16, 16).half() for _ in range(3)]
-    batch = EncodedSplit(stages, (torch.rand(32, 80) < 0.04).float())
-    rows = [default_row("add_gcn"), default_row("mladg")]
-    rows += [variant("mladg", width=width) for width in OTHER_WIDTHS]
-    times: list[list[float]] = [[] for _ in rows]
-    for _ in range(5):
-        for row, seconds in zip(rows, times, strict=True):
-            data = batch if row.head == "mladg" else batch.last()
-            head = create_head(row.head, data.channels, 80, **row.options)
-            began = time.process_time()
-            fit_head(head, data, 1e-4, epochs=2)
-            seconds.append(time.process_time() - began)
-    ratios = [f"{median(seconds) / median(times[0]):.1f}" for seconds in times]
-    head_line = table_head(*(row.name for row in rows))
-    return "\n".join(
-        ["### Time of a step, at DINOv2-small's sizes\n", head_line, table_row(ratios)]
-    )
-
-
-def other_classes_table(study: Study, *rows: Row) -> str:
-    """The mAP of the classes that stay, after `select_classes` and with no further training."""
-    lines, count = [], len(study.names)
-    staying = [row for row in range(count) if row % 10]
-    selections = {
-        "As trained": [*range(count)],
-        "One added": [*range(count), None],
-        "A quarter more": [*range(count), *[None] * (count // 4)],
-        "A tenth dropped": staying,
-    }
-    for row in rows:
-        head, test = study.trained(row, study.tune(row))[0], study.features(row, "test")
-        vectors, cells = recipe_of(head).options.get("label_vectors"), [row.name]
-        for selection in selections.values():
-            torch.manual_seed(0)
-            changes = {}
-            if vectors is not None and None in selection:
-                added = vectors.std() * torch.randn(len(selection) - count, vectors.shape[1])
-                changes["label_vectors"] = torch.cat([vectors, added])
-            logits = predict(select_classes(head, selection, **changes), test)
-            logits = logits[:, [selection.index(row) for row in staying]]
-            cells.append(f"{100 * mean_average_precision(logits, test.targets[:, staying]):.1f}")
-        lines.append(table_row(cells))
-    return "\n".join(["### Other classes\n", table_head("Head", *selections), *lines])
 
 
 def tables(options: argparse.Namespace) -> Iterator[str]:
@@ -132,5 +77,55 @@ def tables(options: argparse.Namespace) -> Iterator[str]:
     study = Study(options, RESNET, options.coco)
     draw_graph(study)
     yield from mladg_tables(study)
-    yield cost_table()
-    yield other_classes_table(study, *map(default_row, ["add_gcn", "mladg", "ml_gcn"]))
+
+
+def own_head(train: EncodedSplit, without: Collection[str] = ()) -> FusedGraphHead:
+    """The example's head, less some of the `AIDS`."""
+    prior = 0.5 if "the prior" in without else train.targets.float().mean(dim=0)
+    graph = cooccurrence_graph(train.targets)
+    head = FusedGraphHead(train.channels, len(graph), graph=graph, prior=prior)
+    if "the norm" in without:
+        head.norm = nn.Identity()
+    if "the maps in the logits" in without:
+        head.evidence = lambda maps: 0
+    if "self-loops" in without:
+        head.loops.zero_()
+    return head
+
+
+def own_head_tables(options: argparse.Namespace) -> Iterator[str]:
+    """Against the `avg_pool` whose rate, dropout and epochs do best on validation images."""
+    study = Study(options, RESNET, options.coco)
+    maps = [study.features(default_row("avg_pool"), split) for split in study.splits]
+    # `avg_pool` gives the same logits on these, far sooner.
+    means = [replace(s, stages=[s.stages[0].float().mean((2, 3), keepdim=True)]) for s in maps]
+
+    def tuned(
+        name: str,
+        build: Callable[[], nn.Module],
+        data: list[EncodedSplit] = maps,
+        epochs: int = 8,
+        like: Result | None = None,
+    ) -> Result:
+        def run(lr: float, seed: int) -> Run:
+            train, val, test = data
+            torch.manual_seed(seed)
+            head = fit_head(build(), train, lr, epochs=epochs, seed=seed)
+            score = mean_average_precision(predict(head, val), val.targets)
+            return {"validation": score, "logits": predict(head, test)}
+
+        start, seeds = (like.lr, 1) if like else (LEARNING_RATE, 3)
+        return search(name, run, options.out / "own-head", start, seeds=seeds, climb=not like)
+
+    train, baselines = maps[0], []
+    for dropout, epochs in product([0, 0.2, 0.4], [8, 16]):
+        build = partial(create_head, "avg_pool", train.channels, len(study.names), dropout=dropout)
+        build = partial(build, prior=train.targets.float().mean(dim=0))
+        name = f"`avg_pool`, dropout {dropout}, {epochs} epochs"
+        baselines.append(tuned(name, build, means, epochs))
+    results = [max(baselines, key=lambda result: result.mean("validation"))]
+    results.append(tuned("The example's head", partial(own_head, train)))
+    for without in [*([aid] for aid in AIDS), AIDS]:
+        name = f"without {', '.join(without)}"
+        results.append(tuned(name, partial(own_head, train, without), like=results[1]))
+    yield map_table("A head from the blocks", results, results[0], maps[2].targets)

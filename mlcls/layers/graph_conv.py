@@ -1,4 +1,4 @@
-"""Graph convolutions: the plain one, and ADD-GCN's two. Rows of a graph receive, and columns send."""
+"""Graph convolutions: the plain one, and ADD-GCN's two. A graph's rows receive."""
 
 import torch
 import torch.nn.functional as F
