@@ -13,7 +13,7 @@ from torchvision.transforms import Compose
 
 from mlcls import inference, storage
 from mlcls._checks import check_sizes
-from mlcls.backbone import SIZE_NOTE, Backbone, features_for_head
+from mlcls.backbone import SIZE_NOTE, Backbone, as_trunk, features_for_head
 from mlcls.backbone.trunks import preprocessing_of, set_preprocessing, settled_preprocessing
 from mlcls.inference import Batches, Decisions, OnError
 from mlcls.layers.label_rules import Implies, OneOf
@@ -30,6 +30,8 @@ class Classifier(nn.Module, Generic[Trunk]):
 
     Args:
         backbone: A module from images to features, such as a `Backbone` or a torchvision trunk.
+            It is not copied. Under a registered head, a timm model is put into a `Backbone`, which
+            takes its classifier out.
         head: A module from those features to logits, or to a tuple that starts with them.
         class_names: One name for each logit. They are saved with the model.
         single_label: Each image has exactly one class, so `predict` uses a softmax.
@@ -65,7 +67,7 @@ class Classifier(nn.Module, Generic[Trunk]):
                     f"expected {name} to be a module, got {type(part).__name__}; "
                     "mlcls.create_model builds a model from names"
                 )
-        self.backbone: Trunk = backbone
+        self.backbone = cast(Trunk, as_trunk(backbone, head))
         self.head: nn.Module = head
         self.rules: nn.Module = nn.Identity()
         self._decisions = Decisions()

@@ -8,7 +8,7 @@ from torch import nn
 
 from mlcls._checks import check_sizes, checked_class_names
 from mlcls.backbone import DOWNLOAD_OPTIONS, Backbone, insert_fused_attention
-from mlcls.backbone.saving import reshaped_backbone
+from mlcls.backbone.saving import backbone_for
 from mlcls.heads.registry import create_head, registration
 from mlcls.heads.text_match import check_can_read_names, options_for_names
 from mlcls.inference import Decisions
@@ -96,14 +96,9 @@ def create_model(
             'head="linear" reads what the backbone pools',
             stacklevel=2,
         )
-    if isinstance(backbone, Backbone):
-        trunk = reshaped_backbone(
-            backbone, img_size, pretrained=pretrained, **reads, **backbone_kwargs
-        )
-    else:
-        trunk = Backbone(
-            backbone, pretrained=pretrained, img_size=img_size, **reads, **backbone_kwargs
-        )
+    trunk = backbone_for(
+        backbone, reads, pretrained=pretrained, img_size=img_size, **backbone_kwargs
+    )
     if fused_attention:
         insert_fused_attention(trunk)
     if reads["text_space"] and class_names is not None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from mlcls import storage
 from mlcls._checks import repeated
+from mlcls.backbone import as_trunk
 from mlcls.backbone.saving import current_weights, rebuild_backbone, restore_sizes
 from mlcls.backbone.trunks import set_preprocessing
 from mlcls.heads.registry import create_head, list_heads, registration
@@ -42,14 +43,20 @@ def load(
             part: config[part]["class"] for part in ("backbone", "head") if not config[part]["name"]
         }
     for part, module in (("backbone", trunk), ("head", head)):
-        if module is not None:
-            weights = _fitted_to_given(part, module, config, weights)
-        elif part in weights_only:
+        if not isinstance(module, nn.Module | None):
+            raise TypeError(
+                f"expected {part} to be a module to fill, got {type(module).__name__}; for a new "
+                "head, load the model and call create_model(model.backbone, name, ...)"
+            )
+        if module is None and part in weights_only:
             raise ValueError(
                 f"the {part} in {folder} is a {weights_only[part]}, which a config cannot "
                 f"describe; build one, and have it filled by from_pretrained(..., {part}=module)"
             )
+    if head is not None:
+        weights = _fitted_to_given("head", head, config, weights)
 
+    trunk_is_given = trunk is not None
     with storage.blaming_the_config(folder, config), torch.random.fork_rng(devices=[]):
         if trunk is None:
             trunk = rebuild_backbone(config["backbone"], preprocessing or Preprocessing(**stated))
@@ -59,6 +66,11 @@ def load(
             head = rebuild_head(config["head"], trunk, weights)
             make_ready("head", head, of_part(weights, "head"))
             head.to(next(trunk.parameters(), torch.empty(0)).device)
+    if trunk_is_given:
+        trunk = as_trunk(trunk, head)
+        weights = _fitted_to_given("backbone", trunk, config, weights)
+
+    with storage.blaming_the_config(folder, config), torch.random.fork_rng(devices=[]):
         Decisions(decisions.class_names).check(config["head"].get("num_classes"))
         names = decisions.class_names
         if repeated(names or []):  # as earlier releases could save them
@@ -128,11 +140,6 @@ def _renamed(trunk: nn.Module, config: Json, weights: Tensors) -> Tensors:
 
 
 def _fitted_to_given(part: str, module: nn.Module, config: Json, weights: Tensors) -> Tensors:
-    if not isinstance(module, nn.Module):
-        raise TypeError(
-            f"expected {part} to be a module to fill, got {type(module).__name__}; for a new head, "
-            "load the model and call create_model(model.backbone, name, ...)"
-        )
     try:
         weights = _renamed(module, config, weights) if part == "backbone" else weights
         check_fits(part, module, of_part(weights, part), "in the given module")
