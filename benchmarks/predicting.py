@@ -101,6 +101,7 @@ def tagger(names: int) -> mlcls.Classifier:
     from transformers import SiglipVisionConfig, SiglipVisionModel
 
     backbone = mlcls.Backbone(SiglipVisionModel(SiglipVisionConfig()), text_space=True)
+    backbone.resizing["interpolation"] = "bilinear"  # as in SigLIP 2's checkpoints
     head = mlcls.create_head("text_match", backbone.channels, names, prior=0.02)
     return mlcls.Classifier(backbone, head).to(DEVICE).eval()
 
@@ -112,7 +113,7 @@ def card(setting: Setting) -> Rows:
     model, workers = tagger(80), max(1, len(os.sched_getaffinity(0)) - 1)
     for title, paths, size in [
         ("640 × 480", repeated(setting.web, 12_000), 64),
-        ("12 megapixels", repeated(setting.camera, 720), 8),
+        ("12 megapixels", repeated(setting.camera, 1200), 8),
     ]:
         yield from setting.compare(
             f"{title}, SigLIP on {describe(DEVICE)}",

@@ -26,7 +26,7 @@ Reading = Framed | tuple[Photo, OSError]
 _Result = Callable[[], list[Framed | OSError]]
 
 # From so many photos on, processes earn the time that they take to start.
-LONG = 512
+LONG = 400
 _MOST_WORKERS = 32
 
 
@@ -150,8 +150,8 @@ class _Processes:
     ) -> None:
         self.preprocessing, self._count, self._expected = preprocessing, count, expected
         sizes = [math.prod(shape) for shape in preprocessing.shapes]
-        self._chunk = min(max(1, 2**21 // sum(sizes)), 8)
-        self.ahead = max(batch_size, 4 * count * self._chunk)
+        self._chunk = min(max(1, 3_000_000 // sum(sizes)), 16)
+        self.ahead = max(batch_size, 3 * count * self._chunk)
         self._slots, self._next = self.ahead + self._chunk, 0
         self._ring = [
             np.frombuffer(mmap.mmap(-1, self._slots * size), np.uint8).reshape(-1, *shape)
@@ -164,7 +164,7 @@ class _Processes:
     def chunk(self, taken: int) -> int:
         """Fewer photos a task towards the end of a list, so that the workers finish together."""
         left = self._expected - taken
-        return self._chunk if left < 0 else min(self._chunk, 1 + left // (2 * self._count))
+        return self._chunk if left < 0 else min(self._chunk, 1 + left // (3 * self._count))
 
     def submit(self, files: list[Photo]) -> _Result:
         slots = [(self._next + n) % self._slots for n in range(len(files))]

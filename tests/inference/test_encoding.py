@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +11,10 @@ import torch
 from PIL import Image
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
+from torch.utils.data import DataLoader
 
 from mlcls import Classifier, create_model
+from mlcls.inference import _cache
 from tests.backbone.tiny_towers import save_tiny_towers
 from tests.model.saves import tiny
 
@@ -144,3 +148,60 @@ def test_what_cannot_be_right_is_refused(model, photos, cache):
     model.backbone.model.layer4[0].bn2.bias.data += 1e6
     with pytest.raises(ValueError, match="range of float16"):
         model.encode(photos, cache=cache)
+
+
+def test_a_complete_cache_is_only_read(model, photos, cache, monkeypatch):
+    model.encode(photos, cache=cache)
+    for lock in cache.glob("*.lock"):
+        lock.unlink()
+    opening = Path.open
+
+    def read_only(path, mode="r", *args, **options):  # Permissions do not hold for root.
+        if mode not in ("r", "rb"):
+            raise PermissionError(path)
+        return opening(path, mode, *args, **options)
+
+    monkeypatch.setattr(Path, "open", read_only)
+    assert count_computed(model, photos[::-1], cache) == 0
+    assert len([*cache.iterdir()]) == 1
+    with pytest.raises(PermissionError):
+        model.encode([Image.new("RGB", (9, 9))], cache=cache)
+
+
+def test_a_cache_works_under_autocast_and_notices_other_pixels(photos, cache, monkeypatch):
+    model = tiny("mladg")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(model.encode(photos, cache=cache)[:], model.encode(photos)[:], **HALF)
+    assert count_computed(model, photos, cache) == 7
+    monkeypatch.setattr(_cache, "READING_VERSION", 0)
+    assert count_computed(model, photos, cache) == 7
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_one_run_finds_all_damaged_photos(on_disk, workers, model, photos, cache, tmp_path):
+    bad = [tmp_path / "empty.jpg", tmp_path / "also empty.jpg", tmp_path / "missing.jpg"]
+    for path in bad[:2]:
+        path.touch()
+    mixed, found = [bad[0], *photos[:2], *bad[1:], photos[2].read_bytes()], {}
+    options = {"cache": cache if on_disk else None, "on_error": found.__setitem__, "batch_size": 2}
+    features = model.encode(mixed, workers=workers, **options)
+    assert found.keys() == set(bad)
+    assert features.readable.tolist() == [False, True, True, False, False, True]
+    assert_close(features[features.readable], by_hand(model, photos[:3]), **HALF)
+    with pytest.raises(ValueError, match=r"row 3, which was skipped.*features\.readable"):
+        features[2:]
+    with pytest.raises(ValueError, match="none that can be read"):
+        model.encode(bad, **options)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_dataloaders_workers_read_features_wherever_the_head_is(on_disk, photos, cache, device):
+    model = tiny().to(device)
+    expected = by_hand(model, photos).cpu()
+    model.head.to("meta" if device.type == "cpu" else device)
+    features = model.encode(photos, cache=cache if on_disk else None)
+    [batch] = DataLoader(features, batch_size=7, num_workers=1, multiprocessing_context="fork")
+    assert_close(batch, expected, **HALF)
+    assert not features[:2].is_cpu

@@ -71,7 +71,7 @@ def test_an_endless_stream_is_read_a_bounded_way_ahead(workers, model, photos, m
     endless = (photo for photo, _ in zip(cycle(photos), taken, strict=False))
     stream = model.predict_stream(endless, batch_size=8, workers=workers)
     rows = [prediction.probabilities for prediction in islice(stream, 210)]
-    assert next(taken) <= 210 + 8 + 64
+    assert next(taken) <= 210 + 8 + 96
     assert torch.is_grad_enabled()
     stream.close()
     assert multiprocessing.active_children() == before
