@@ -114,7 +114,7 @@ def _preprocessing_config(preprocessing: Preprocessing) -> Json:
     return {
         name: list(value) if isinstance(value, tuple) else value
         for name, value in asdict(preprocessing).items()
-        if value is not None or name in preprocessing.resizing
+        if name in preprocessing.resizing or (value is not None and (name, value) != ("tiles", 1))
     }
 
 

@@ -117,6 +117,20 @@ def test_the_file_holds_the_decisions_and_nothing_of_this_machine(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_file_holds_the_rules(tmp_path):
+    model, names = small(class_names=list("abcde")), list("abcde")
+    model.head.compile(backend="eager")
+    implies = {"e": "a", "a": "c"}
+    model.rules = mlcls.layers.LabelRules(names, implies=implies, one_of=[names[:2], names[2:4]])
+    model.export_onnx(tmp_path / "model.onnx")
+    assert_agrees(tmp_path / "model.onnx", model)
+    model.thresholds = torch.tensor([torch.inf, 0, torch.inf, torch.inf, -torch.inf])
+    model.export_onnx(tmp_path / "model.onnx")
+    assert_agrees(tmp_path / "model.onnx", model)
+    assert answers(tmp_path / "model.onnx", PHOTOS)[1].sum(axis=1).tolist() == [2] * len(PHOTOS)
+
+
+@pytest.mark.slow
 def test_a_grey_single_label_model_without_names(tmp_path):
     model = small(channels=1, single_label=True)
     with torch.inference_mode():

@@ -63,6 +63,21 @@ def test_a_backbone_can_take_a_new_head():
     assert torch.equal(model.backbone(images)[-1], backbone(images))
 
 
+def test_a_head_class_needs_no_name_and_loads_into_a_given_module(tmp_path):
+    class Head(nn.Sequential):
+        def __init__(self, in_channels, num_classes, *, bias=True):
+            pool = nn.AdaptiveAvgPool2d(1), nn.Flatten()
+            super().__init__(*pool, nn.Linear(in_channels, num_classes, bias))
+
+    model = create_model("test_resnet", Head, class_names=["cat", "dog"], bias=False).eval()
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="is a Head.*head=module"):
+        Classifier.from_pretrained(tmp_path)
+    loaded = Classifier.from_pretrained(tmp_path, head=Head(96, 2, bias=False))
+    assert torch.equal(loaded(images := torch.randn(2, 3, 32, 32)), model(images))
+    assert loaded.class_names == ["cat", "dog"]
+
+
 def test_refuses_bad_arguments():
     with pytest.raises(ValueError, match="did you mean 'add_gcn'"):
         create_model("test_resnet", "addgcn", num_classes=3)
