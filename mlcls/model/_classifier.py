@@ -215,12 +215,12 @@ class Classifier(nn.Module, Generic[Trunk]):
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Recompute the backbone's activations in the backward pass, to save memory."""
-        if not hasattr(self.backbone, "set_grad_checkpointing"):
+        if (switch := getattr(self.backbone, "set_grad_checkpointing", None)) is None:
             raise TypeError(
                 f"expected a backbone with set_grad_checkpointing, got a "
                 f"{type(self.backbone).__name__}; use torch.utils.checkpoint inside it"
             )
-        self.backbone.set_grad_checkpointing(enable)
+        switch(enable)
 
     def transform(self, augment: Callable[[Image.Image], Image.Image] | None = None) -> Compose:
         """The preprocessing, from a path or a PIL image to a `(C, H, W)` tensor.

@@ -95,7 +95,7 @@ def _repair_backbone(backbone: Backbone) -> None:
         sizes = sorted(trained or (set() if own[1:] in cached else cached))
         if len(sizes) == 1:
             with suppress(ValueError):  # past the limit
-                backbone.input_size = (own[0], *sizes[0])
+                backbone.input_size = (own[0], sizes[0][0], sizes[0][1])
     restore_sizes(backbone, sizes)
 
 
@@ -118,7 +118,7 @@ def _repair_label_gcn(network: nn.Module) -> None:
         if isinstance(linear, nn.Linear):
             with torch.device("meta"):
                 layer = GraphConv(linear.in_features, linear.out_features).train(linear.training)
-            layer.weight = linear.weight
+            layer.weight = linear.get_parameter("weight")
             setattr(network, name, layer)
 
 
