@@ -54,7 +54,12 @@ def layouts(labels: np.ndarray) -> Iterator[tuple[str, str, Iterator[str], dict[
     lines = (
         f"{i // 8:07}.jpg,{NAMES[i % 80]},{row[0]:d}" for i, row in enumerate(labels.view("i1"))
     )
-    yield "Pairs, 8 for each id", "image,tag,seen", lines, {"tags": "tag", "value": "seen"}
+    yield (
+        "Pairs, 8 for each id",
+        "image,tag,seen",
+        lines,
+        {"tags": "tag", "value": "seen", "separator": "|"},
+    )
 
 
 def resident_bytes(field: str) -> int:

@@ -31,15 +31,17 @@ class LabelTable(_Fields):
     # Plain values, so that a pickle needs no version of pandas.
     _source: str
     _header: list[str]
-    _columns: list[tuple[np.ndarray, list[str]]]  # Which text each row has, and the texts.
+    _columns: dict[int, tuple[np.ndarray, list[str]]]  # Which text each row has, and the texts.
     _images: np.ndarray  # The number of each row's id.
 
     def _keep_columns(self, sheet: Sheet, columns: list[int], images: np.ndarray) -> None:
         self._source, self._header = sheet.name, [sheet.header[column] for column in columns]
-        self._images, self._columns = images, []
-        for codes, cells in map(sheet.distinct, columns):
-            codes = codes.astype(np.min_scalar_type(len(cells)))
-            self._columns.append((codes, [text_of(cell) for cell in cells]))
+        self._images, self._columns = images, {}
+        for place, column in enumerate(columns):
+            if column != sheet.id_column:
+                codes, cells = sheet.distinct(column)
+                codes = codes.astype(np.min_scalar_type(len(cells)))
+                self._columns[place] = codes, [text_of(cell) for cell in cells]
 
     def column(self, name: str) -> list[str]:
         """Each id's text in a column that holds no labels, such as its patient."""
@@ -91,6 +93,8 @@ class LabelTable(_Fields):
             )
 
     def _texts(self, column: int) -> list[str]:
+        if column not in self._columns:
+            return list(self.ids)
         (codes, texts), place = self._columns[column], f"column {self._header[column]!r}"
         found = dict[int, str]()
         for image, code in zip(self._images.tolist(), codes.tolist(), strict=True):
@@ -106,7 +110,7 @@ class LabelTable(_Fields):
 
     def _stated_parts(self) -> np.ndarray:
         columns = [c for c, name in enumerate(self._header) if name.casefold() == "split"]
-        columns = columns or [c for c, cells in enumerate(self._columns) if _names_parts(*cells)]
+        columns = columns or [c for c, cells in self._columns.items() if _names_parts(*cells)]
         splits = [self._parts_in(column) for column in columns] or [[0] * len(self.ids)]
         if any(other != splits[0] for other in splits):
             raise ValueError(

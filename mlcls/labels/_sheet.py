@@ -53,7 +53,8 @@ class Sheet(NamedTuple):
             codes, cells = self.cells[column].array.factorize(use_na_sentinel=False)
         except (TypeError, NotImplementedError):  # A list has no hash.
             codes, cells = np.arange(len(self.cells)), self.cells[column]
-        return codes, cells.tolist()
+        # Pandas' own tolist is many times as slow on text.
+        return codes, (np.asarray(cells) if cells.dtype.kind == "O" else cells).tolist()
 
     def error(self, row: int | np.integer, column: int, problem: str) -> ValueError:
         place = f"row {self.cells.index[row]}"

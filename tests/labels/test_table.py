@@ -415,6 +415,7 @@ def test_other_columns_follow_the_ids():
     rows = {"id": [*"aba"], "Patient": ["007", "'=8", "007"], "by": [*"xyz"], "tags": [*"stu"]}
     table = read_table(pd.DataFrame(rows), id="id", tags="tags")
     assert table.column("patient") == ["007", "=8"]
+    assert table.column("id") == ["a", "b"]
     with pytest.raises(ValueError, match="a column 'tags'"):
         table.column("tags")
     with pytest.raises(ValueError, match=r"column 'by': .* id 'a', got 'x' and 'z'"):
