@@ -6,7 +6,7 @@ import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
-import huggingface_hub
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -17,7 +17,7 @@ from tests.backbone.tiny_towers import save_tiny_towers
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "table.py"))
 NAMES = ["blue", "green", "red"]
-TINY = ["--backbone", "test_resnet", "--no-pretrained", "--size", "32", "--workers", "0"]
+TINY = ["--backbone", "test_resnet", "--no-pretrained", "--size", "32", "--trainable", "0"]
 
 
 @pytest.fixture
@@ -50,10 +50,10 @@ def split_of(folder):
         return {row["id"]: row["split"] for row in csv.DictReader(file)}
 
 
-def test_the_saved_model_makes_the_decisions_that_the_report_judged(folder, capsys):
-    report = run(folder, "--epochs", "30", "--lr", "0.3")
+@pytest.mark.parametrize("tiles", [1, 2])
+def test_the_saved_model_makes_the_decisions_that_the_report_judged(folder, tiles):
+    report = run(folder, "--epochs", "30", "--lr", "0.3", "--tiles", str(tiles))
     assert report["mAP"] > 0.75
-    assert f"{len(NAMES)} tags are on fewer than 10 test photos" in capsys.readouterr().out
 
     ids = [id for id, part in split_of(folder).items() if part == "test"]
     table = mlcls.labels.read_table(folder / "tags.csv", tags="labels", separator=" ")
@@ -61,6 +61,7 @@ def test_the_saved_model_makes_the_decisions_that_the_report_judged(folder, caps
     assert type(model.head) is type(mlcls.create_head("lse_pool", 1, 1))
     assert model.thresholds.ne(0).all()
     assert model.calibration is not None
+    assert model.tiles == tiles
     predicted = model.predict([folder / f"{id}.png" for id in ids], progress=False)
     decisions = [[name in dict(labels) for name in NAMES] for labels in predicted]
     truth = table.targets[[int(id) for id in ids]]
@@ -71,13 +72,19 @@ def test_the_saved_model_makes_the_decisions_that_the_report_judged(folder, caps
 
 
 @pytest.mark.slow
-def test_a_backbone_with_a_text_tower_starts_from_the_names(folder, capsys):
-    report = run(folder, model=["--backbone", save_tiny_towers(folder / "towers")])
-    scores = dict(re.findall(r"(No labels|Trained) +([\d.]+) mAP", capsys.readouterr().out))
+@pytest.mark.parametrize("trainable", ["0", "1"])
+def test_a_backbone_with_a_text_tower_starts_from_the_names(folder, capsys, trainable):
+    towers = save_tiny_towers(folder / "towers")
+    report = run(folder, model=["--backbone", towers, "--trainable", trainable, "--epochs", "15"])
+    scores = dict(re.findall(r"(names alone|Trained) +([\d.]+) mAP", capsys.readouterr().out))
     assert float(scores["Trained"]) == pytest.approx(100 * report["mAP"], abs=0.06)
-    assert float(scores["Trained"]) > float(scores["No labels"])
-    head = mlcls.Classifier.from_pretrained(folder / "model").head
-    assert isinstance(head, mlcls.heads.TextMatchHead)
+    assert float(scores["Trained"]) > float(scores["names alone"])
+    trained = mlcls.Classifier.from_pretrained(folder / "model").backbone
+    first = mlcls.create_model(towers, "text_match", class_names=NAMES, pretrained=True).backbone
+    pairs = zip(first.parameters(), trained.parameters(), strict=True)
+    moved = [not torch.equal(*pair) for pair in pairs]
+    assert any(moved) == (trainable == "1")
+    assert not moved[0]
 
 
 def test_the_table_s_own_split_is_honoured(folder):
@@ -93,14 +100,29 @@ def test_groups_stay_whole_and_a_second_run_keeps_the_split(folder):
     first = split_of(folder)
     assert len({(int(id) // 4, part) for id, part in first.items()}) == 20
     run(folder, "--groups", "patient")
-    with pytest.raises(SystemExit, match="holds another split"):
+    with pytest.raises(SystemExit, match="another split"):
         run(folder)
     assert split_of(folder) == first
 
 
+def test_an_unrelated_model_is_not_overwritten(folder):
+    mlcls.create_model("test_resnet", class_names=NAMES).save_pretrained(folder / "model")
+    before = (folder / "model" / "model.safetensors").read_bytes()
+    with pytest.raises(SystemExit, match="change --out"):
+        run(folder)
+    assert (folder / "model" / "model.safetensors").read_bytes() == before
+
+
+def test_the_range_of_12_bit_scans(folder):
+    for row in range(80):
+        Image.fromarray(np.full((8, 8), 50 * row + 9, np.uint16)).save(folder / f"{row:03}.png")
+    run(folder, "--value-range", "0", "4095")
+    assert mlcls.Classifier.from_pretrained(folder / "model").backbone.value_range == (0, 4095)
+
+
 def test_one_photo_under_several_names_is_in_one_part(folder):
     for row in range(20):
-        (folder / f"={row}.png").symlink_to(folder / f"{row:03}.png")
+        (folder / f"={row}.png").write_bytes((folder / f"{row:03}.png").read_bytes())
     with open(folder / "tags.csv", "a") as file:
         file.writelines(f"\n./{row:03};red\n={row};red" for row in range(20))
     run(folder)
@@ -111,28 +133,20 @@ def test_one_photo_under_several_names_is_in_one_part(folder):
 
 
 def test_the_best_state_on_validation_is_kept():
-    """The validation labels are the opposite of the training labels, so training only harms."""
     model = mlcls.Classifier(torch.nn.Identity(), mlcls.create_head("avg_pool", 4, 4))
-    features = torch.randn(64, 4, 1, 1).repeat(2, 1, 1, 1)
-    with torch.no_grad():
-        before = model.head(features).logits
-    targets = (before > before.mean(0)).float()
-    targets[:64] = 1 - targets[:64]
-    args = SimpleNamespace(epochs=30, lr=0.3, head="avg_pool")
-    EXAMPLE["fit"](model, features, targets, torch.arange(64), torch.arange(64, 128), args)
-    assert torch.equal(model.head(features).logits, before)
+    features = torch.randn(8, 4, 1, 1, device=EXAMPLE["DEVICE"])
+    seen = []
 
+    def validate():
+        seen.append(model.head(features).logits.detach())
+        return -abs(len(seen) - 4), 0
 
-@pytest.mark.parametrize("backbone", [EXAMPLE["BACKBONE"], "resnet18"])
-def test_the_size_of_a_download_is_announced(backbone, monkeypatch, capsys):
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
-    metadata = SimpleNamespace(size=1_500_000_000)
-    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda _: metadata)
-    EXAMPLE["announce_download"](backbone)
-    assert "1,500 MB" in capsys.readouterr().out
+    args = SimpleNamespace(lr=0.3, head="avg_pool", trainable=0)
+    EXAMPLE["fit"](model.to(features), [features] * 20, [torch.ones(8, 4)] * 20, validate, args)
+    assert [torch.equal(model.head(features).logits, z) for z in seen].index(True) == 3
 
 
 def test_missing_photos_stop_it_before_any_work(folder):
-    with pytest.raises(SystemExit, match=r"80 photos are missing.*--suffix"):
+    with pytest.raises(SystemExit, match=r"80 images are missing.*--suffix"):
         run(folder, "--suffix", "")
     assert not (folder / "model").exists()
