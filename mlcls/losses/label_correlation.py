@@ -24,7 +24,7 @@ class LabelCorrelationLoss(TargetLoss):
 
     Args:
         margin: The squared distance beyond which an absent label costs nothing. 0 leaves out the
-            push, and so gives the pull alone, which is all that the paper's text states.
+            push, and keeps the pull, the only objective that the paper's text gives.
         balanced: Average each term over its labels, as above. False sums them; the many absent
             labels then outweigh the few present ones.
         ignore_index: The target value that marks an unknown label.

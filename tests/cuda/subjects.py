@@ -20,7 +20,7 @@ from tests.cuda.rules import NONDETERMINISTIC
 from tests.heads.cases import CASES, OFFICIAL, features_for
 from tests.layers import test_guarantees as layer_table
 
-# All that may break a rule, since torch has no other kernel. docs/guarantees.md lists them.
+# All that may break a rule, since torch has no other kernel. The manual lists them.
 EXCEPTIONS = {
     **{
         prefix + warp: {NONDETERMINISTIC: {"grid_sampler_2d_backward"}}

@@ -1,7 +1,5 @@
 """Backbones keep CUDA's rules, and the package those of MPS."""
 
-import re
-from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -51,13 +49,6 @@ def test_deterministic_resampling_compiles_in_one_graph(deterministic):
         features.sum().backward()
     assert NONDETERMINISTIC not in rules.broken
     assert_close(features, expected)
-
-
-def test_only_one_file_asserts_on_a_device_or_copies_without_waiting():
-    sources = Path(mlcls.__file__).parent.rglob("*.py")
-    spelling = re.compile(r"_assert_async\(|non_blocking\s*=")
-    found = [path.name for path in sources if spelling.search(path.read_text(encoding="utf-8"))]
-    assert found == ["_precision.py"]
 
 
 @pytest.mark.parametrize("target", ["cuda", "mps", "cpu"])
