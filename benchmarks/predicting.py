@@ -80,7 +80,9 @@ def timm_loop(model: mlcls.Classifier, paths: list[Path], workers: int, batch_si
 
 
 def loaders(setting: Setting) -> Rows:
-    """Reading alone: the model looks at one pixel."""
+    """Reading alone: the model looks at one pixel, on one thread, so that none spins idly."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     trunk = nn.Conv2d(3, 8, 1, stride=224)
     trunk.input_size, trunk.mean, trunk.std = (3, 224, 224), (0.5,) * 3, (0.5,) * 3
     model = mlcls.Classifier(trunk, mlcls.create_head("avg_pool", 8, 80)).eval()
@@ -94,6 +96,7 @@ def loaders(setting: Setting) -> Rows:
             len(paths),
             {"timm's loader": partial(timm_loop, model, paths, 2, size)},
         )
+    torch.set_num_threads(threads)
 
 
 def tagger(names: int) -> mlcls.Classifier:
