@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -441,7 +442,9 @@ def test_text_match_trains_on_frozen_features(tmp_path):
 
 
 def full_size_commands():
-    section = (ROOT / "docs/examples.md").read_text(encoding="utf-8").split("# Full-size")[1]
+    pages = ROOT / "examples/README.md", ROOT / "docs/methods/attention-consistency.md"
+    readme, page = (page.read_text(encoding="utf-8") for page in pages)
+    section = readme.split("# The papers' recipes")[1] + page
     return re.findall(r"^python examples/(\w+)\.py (.*)", section.replace("\\\n", ""), re.M)
 
 
@@ -449,10 +452,13 @@ def full_size_commands():
 @pytest.mark.parametrize(("script", "words"), full_size_commands())
 def test_the_manuals_full_size_commands_run_on_a_small_backbone(script, words, capsys):
     Path("birds").rename("cub")
+    shutil.copytree("coco/val2014", "photos")
+    rows = [f"{number}.jpg,{('cat', 'dog')[number % 2]}" for number in range(16)]
+    Path("tags.csv").write_text("\n".join(["image,tags", *rows]))
     Path("glove.6B.300d.txt").write_text("dog 3 4\ncat 1 2\n")
     Path("assertions.csv").write_text("/a/x\t/r/RelatedTo\t/c/en/cat\t/c/en/dog\t{}\n")
     words = shlex.split(f"{words.replace('.csv.gz', '.csv')} {TINY} --size 64 --test-size 96")
-    {"coco": coco, "fine_grained": fine_grained}[script].main(
+    {"coco": coco, "train": table, "fine_grained": fine_grained}[script].main(
         [*words, "--epochs=1", "--save=model"]
     )
     assert re.search("mAP|top-1", capsys.readouterr().out)
