@@ -49,7 +49,13 @@ def main(arguments: list[str] | None = None) -> None:
     # The model's transform takes a path, and reads the image as `predict` does.
     train = Subset(ImageFolder(args.photos, loader=model.transform(augment)), rows[rows % 5 < 4])
     test = Subset(ImageFolder(args.photos, loader=model.transform()), rows[4::5])
-    loader = DataLoader(train, args.batch_size, shuffle=True, num_workers=4 * (DEVICE == "cuda"))
+    loader = DataLoader(
+        train,
+        min(args.batch_size, len(train)),
+        shuffle=True,
+        num_workers=4 * (DEVICE == "cuda"),
+        drop_last=True,  # update_bn, below, would give a last batch of two the weight of a full one
+    )
 
     cross_entropy = torch.nn.CrossEntropyLoss(label_smoothing=0.1)
     center_loss = mlcls.losses.CenterLoss(*model.head.weight.shape).to(DEVICE)

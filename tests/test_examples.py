@@ -160,7 +160,9 @@ def test_a_papers_script_learns_and_saves(run, script, tmp_path):
 
 
 def test_the_interventional_script_learns_and_saves(run, tmp_path):
-    printed = run("interventional", "--photos", "pets/train", *SMALL, "--save", tmp_path)
+    # Every batch has both classes, or BatchNorm's variances are those of one plain colour.
+    words = [*SMALL, "--batch-size", 8, "--epochs", 12]
+    printed = run("interventional", "--photos", "pets/train", *words, "--save", tmp_path)
     assert "top-1 accuracy 100.0 on 2 images" in printed
     assert_tells_the_pets_apart(tmp_path)
     assert mlcls.Classifier.from_pretrained(tmp_path).single_label
