@@ -13,7 +13,6 @@ from benchmarks.accuracy import (
     imperfect_labels,
     localization,
     names,
-    names_recipes,
     readings,
 )
 from examples.recipes.learning_rates import DINOV2, RESNET
@@ -25,8 +24,7 @@ STUDIES = {
     "own-head": (graph_heads.own_head_tables, ["coco"]),
     "readings": (readings.tables, ["ucmerced"]),
     "imperfect": (imperfect_labels.tables, ["coco"]),
-    "names": (names.tables, ["coco", "ucmerced", "pa100k", "VOCdevkit"]),
-    "names-recipes": (names_recipes.tables, ["coco"]),
+    "names": (names.tables, ["coco", "ucmerced", "pa100k"]),
     "localization": (localization.tables, ["VOCdevkit"]),
 }
 

@@ -2,202 +2,166 @@
 
 import argparse
 import csv
+import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from copy import deepcopy
-from functools import cached_property
-from itertools import chain, count, islice
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.data import Subset
 
 import mlcls
-from benchmarks.accuracy.search import Run, kept, search
+from benchmarks.accuracy.search import kept
 from benchmarks.measure import table_head, table_row
-from examples.recipes import voc
-from examples.recipes.frozen import logits_of
-from examples.recipes.processes import DEVICE
-from examples.recipes.steps import UNKNOWN
-from mlcls.inference import Features
-from mlcls.metrics import mean_average_precision, multilabel_metrics
 
 SIGLIP = "transformers:google/siglip2-base-patch16-224"
-LEARNING_RATE, BATCH, EPOCHS, LEAST_STEPS = 1e-2, 32, 8, 150
-VOC_PHOTOS = 500
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SIZES, DRAWS = (16, 32, 64, 256), 3
+
+# Twenty classes of COCO, model-translated, after a template in that language.
+LANGUAGES = {
+    "English": "a photo of a {}.|airplane|baseball bat|bench|book|bus|cat|couch|dog|fork|giraffe|"
+    "kite|motorcycle|parking meter|refrigerator|sheep|snowboard|suitcase|tie|traffic light|vase",
+    "German": "ein Foto von {}.|Flugzeug|Baseballschläger|Sitzbank|Buch|Bus|Katze|Sofa|Hund|Gabel|"
+    "Giraffe|Drachen|Motorrad|Parkuhr|Kühlschrank|Schaf|Snowboard|Koffer|Krawatte|Ampel|Vase",
+    "Spanish": "una foto de {}.|avión|bate de béisbol|banco|libro|autobús|gato|sofá|perro|tenedor|"
+    "jirafa|cometa|motocicleta|parquímetro|refrigerador|oveja|tabla de snowboard|maleta|corbata|"
+    "semáforo|jarrón",
+    "Chinese": "一张{}的照片。|飞机|棒球棒|长椅|书|公交车|猫|沙发|狗|叉子|长颈鹿|风筝|摩托车|"
+    "停车计时器|冰箱|绵羊|滑雪单板|行李箱|领带|红绿灯|花瓶",
+    "Korean": "{} 사진.|비행기|야구 방망이|벤치|책|버스|고양이|소파|개|포크|기린|연|오토바이|"
+    "주차 미터기|냉장고|양|스노보드|여행 가방|넥타이|신호등|꽃병",
+}
 
 
-class Photos:
-    """One data set, with its features and the heads that were trained on them."""
+class Images:
+    """One data set, with its features and its untrained tagger."""
 
     def __init__(self, options: argparse.Namespace, name: str) -> None:
-        self.options, self.name, self.out = options, name, options.out / "names" / name
-        self.encoded: dict[tuple[str, bool], Features] = {}
-        if name == "VOC":
-            split = voc.read_split(options.data, "test")
-            self.paths, self.targets = split.paths[:VOC_PHOTOS], split.targets[:VOC_PHOTOS]
-            self.names, self.test = voc.NAMES, torch.arange(len(self.paths))
-            return
+        self.name, self.cache, self.out = name, options.cache, options.out / "names" / name
         table = _read(options.data / name)
         ids, self.names, self.targets = table
         self.paths = [options.data / name / "photos" / id for id in ids]
         order, parts = list(range(len(ids))), table.column("split")
-        random.Random(0).shuffle(order)  # The first n training photos are the labelled ones.
-        self.train, self.val, self.test = (
-            torch.tensor([row for row in order if parts[row] == part])
-            for part in ("train", "val", "test")
+        random.Random(0).shuffle(order)
+        self.train, self.test = (
+            torch.tensor([row for row in order if parts[row] == part]) for part in ("train", "test")
         )
 
-    def features(self, head: nn.Module, backbone: str = SIGLIP) -> Features:
-        key = backbone, isinstance(head, mlcls.heads.TextMatchHead)
-        if key not in self.encoded:
-            trunk = mlcls.Backbone(backbone, pretrained=True, img_size=224, text_space=key[1])
-            model = mlcls.Classifier(trunk, head).to(DEVICE)
-            self.encoded[key] = model.encode(self.paths, cache=self.options.cache)
-        return self.encoded[key]
+    @cached_property
+    def untrained(self) -> mlcls.Classifier:
+        return tagger(self.names)
 
     @cached_property
-    def untrained(self) -> nn.Module:
-        return self.tagger(self.names)
-
-    def tagger(self, names: list[str]) -> nn.Module:
-        return mlcls.create_model(SIGLIP, "text_match", class_names=names, pretrained=True).head
+    def features(self) -> mlcls.inference.Features:
+        return self.untrained.encode(self.paths, cache=self.cache)
 
     @torch.no_grad()
-    def logits(self, head: nn.Module, rows: Tensor, backbone: str = SIGLIP) -> Tensor:
-        features, head = self.features(head, backbone), head.to(DEVICE).eval()
-        return torch.cat([logits_of(head, features[batch]).cpu() for batch in rows.split(BATCH)])
+    def logits(self, head: nn.Module, rows: Tensor) -> Tensor:
+        return torch.cat([head(self.features[batch]).logits.cpu() for batch in rows.split(32)])
 
-    def map(self, logits: Tensor, rows: Tensor) -> float:
-        return 100 * mean_average_precision(logits, self.targets[rows], ignore_index=UNKNOWN)
+    def scores(self, logits: Tensor, classes: list[int] | slice = slice(None)) -> Tensor:
+        """mAP and untuned OF1 on the test images."""
+        targets = self.targets[self.test][:, classes]
+        report = mlcls.metrics.multilabel_metrics(logits, targets, from_logits=True)
+        return 100 * torch.tensor([report["mAP"], report["OF1"]])
 
-    def fit(
-        self,
-        head: nn.Module,
-        rows: Tensor,
-        targets: Tensor,
-        lr: float = LEARNING_RATE,
-        backbone: str = SIGLIP,
-    ) -> Run:
-        """The manual's plain loop. Nothing stops it early."""
-        features, criterion = self.features(head, backbone), mlcls.losses.BCELoss(ignore_index=-1)
-        groups = mlcls.Classifier(nn.Identity(), head.to(DEVICE).train()).param_groups(lr)
-        optimizer = torch.optim.AdamW(groups)
-        batches = chain.from_iterable(torch.randperm(len(rows)).split(BATCH) for _ in count())
-        for batch in islice(batches, max(LEAST_STEPS, EPOCHS * -(-len(rows) // BATCH))):
-            optimizer.zero_grad()
-            criterion(logits_of(head, features[rows[batch]]), targets[batch].to(DEVICE)).backward()
-            optimizer.step()
-        validation = self.map(self.logits(head, self.val, backbone), self.val)
-        return {"validation": validation, "state": head.state_dict()}
+    def own_score(self) -> Tensor:
+        """SigLIP's: the cosine of the whole image and the same sentences."""
+        whole = torch.cat([self.features[rows][0].flatten(1) for rows in self.test.split(32)])
+        return self.scores((F.normalize(whole) @ self.untrained.head.label_vectors.T).cpu())
 
-    def trained(
-        self,
-        title: str,
-        rows: Tensor,
-        targets: Tensor | None = None,
-        *,
-        start: Callable[[], nn.Module] | None = None,
-        lr: float = LEARNING_RATE,
-        climb: bool = False,
-        backbone: str = SIGLIP,
-    ) -> float:
-        """Test mAP after training, by default of `text_match` on the true labels."""
-        start = start or (lambda: deepcopy(self.untrained))
-        targets = self.targets[rows] if targets is None else targets
+    def after(self, rows: Tensor, labels: str = "all") -> Tensor:
+        """The scores after training on these images, if there are any."""
 
-        def train(lr: float, seed: int) -> Run:
-            torch.manual_seed(seed)
-            return self.fit(start(), rows, targets, lr, backbone)
-
-        best = search(f"{title} {len(rows)}", train, self.out, lr, climb=climb)
-        return self.judge(f"{title} {len(rows)}", start, best.runs[0]["state"], backbone)
-
-    def judge(
-        self, title: str, start: Callable[[], nn.Module], state: dict[str, Tensor], backbone: str
-    ) -> float:
         def compute() -> Tensor:
-            (head := start()).load_state_dict(state)
-            return self.logits(head, self.test, backbone)
+            model = mlcls.Classifier(nn.Identity(), deepcopy(self.untrained.head))
+            torch.manual_seed(0)
+            if len(rows):
+                train(model, Subset(self.features, rows), self.known(rows, labels))
+            return self.scores(self.logits(model.head, self.test))
 
-        return self.map(kept(self.out / f"{title} test.pt", compute), self.test)
+        return kept(self.out / f"{labels} {len(rows)} {rows[:1].tolist()}.pt", compute)
 
-    def lse_pool(self, rows: Tensor) -> float:
-        """With the learning rate that does best on validation photos."""
+    def known(self, rows: Tensor, labels: str) -> Tensor:
+        """The targets of a user who gives all labels, or only judges those that were named."""
+        if labels == "all":
+            return self.targets[rows]
+        return self.targets[rows].where(self.logits(self.untrained.head, rows) > 0, -1)
 
-        def start() -> nn.Module:
-            return mlcls.create_head("lse_pool", self.untrained.in_channels, len(self.names))
+    def draws(self, size: int, labels: str = "all") -> Tensor:
+        """(DRAWS, 2). The draws share no image."""
+        parts = self.train.split(max(SIZES))[:DRAWS]
+        return torch.stack([self.after(rows[:size], labels) for rows in parts])
 
-        return self.trained("lse_pool", rows, start=start, lr=3e-3, climb=True)
 
-    def without_labels(self) -> dict[str, float]:
-        def own_score(vectors: Tensor) -> float:
-            features = self.features(self.untrained)
-            whole = torch.cat([features[rows][0].flatten(1) for rows in self.test.split(BATCH)])
-            return self.map(F.normalize(whole.cpu(), dim=1) @ vectors.cpu().T, self.test)
+def tagger(names: list[str], prompts: str | None = None) -> mlcls.Classifier:
+    options = {"class_names": names, "prompts": prompts, "pretrained": True}
+    return mlcls.create_model(SIGLIP, "text_match", **options).to(DEVICE).eval()
 
-        def compute() -> dict[str, float]:
-            logits = self.logits(self.untrained, self.test)
-            report = multilabel_metrics(logits, self.targets[self.test], ignore_index=UNKNOWN)
-            plain = mlcls.labels.text_vectors(self.names, SIGLIP, prompts="a photo of a {}.")
-            return {
-                "Own score, one template": own_score(plain),
-                "Own score, four templates": own_score(self.untrained.label_vectors),
-                "`text_match`": self.map(logits, self.test),
-                "Its OF1, untuned": 100 * report["OF1"],
-            }
 
-        return kept(self.out / "no labels.pt", compute)
-
-    def curve(self, sizes: list[int]) -> dict[int, tuple[float, float]]:
-        """For each number of labelled photos, the mAP of `text_match` and of `lse_pool`."""
-        subsets = (self.train[:size] for size in [*sizes, None])
-        return {len(r): (self.trained("text_match", r), self.lse_pool(r)) for r in subsets}
-
-    def with_meaningless_names(self) -> float:
-        head = self.tagger([f"c{k}" for k in range(len(self.names))])
-        return self.trained("meaningless", self.train, start=lambda: deepcopy(head))
+def train(model: mlcls.Classifier, features: Subset, targets: Tensor, lr: float = 1e-2) -> None:
+    """The recipe of docs/names.md."""
+    rows, criterion = torch.arange(len(targets)), mlcls.losses.BCELoss(ignore_index=-1)
+    with torch.no_grad():
+        before = torch.cat([model.eval().head(features[b]).logits for b in rows.split(32)])
+    targets, pull = targets.to(before.device), 8 / len(rows)
+    optimizer = torch.optim.AdamW(model.train().param_groups(lr))
+    for _ in range(max(8, math.ceil(150 / len(rows.split(32))))):
+        for batch in torch.randperm(len(rows)).split(32):
+            logits = model.head(features[batch]).logits
+            drift = criterion(logits, before[batch].sigmoid())
+            optimizer.zero_grad()
+            (criterion(logits, targets[batch]) + pull * drift).backward()
+            optimizer.step()
+    model.eval()
 
 
 def tables(options: argparse.Namespace) -> Iterator[str]:
-    coco, *others = (Photos(options, name) for name in (options.coco, "ucmerced", "pa100k"))
-    bare = {data.name: data.without_labels() for data in (coco, *others, Photos(options, "VOC"))}
-    rows = [[name, *scores.values()] for name, scores in bare.items()]
-    yield table("No labels", ["Photos", *bare[coco.name]], rows)
+    sets = [Images(options, name) for name in (options.coco, "ucmerced", "pa100k")]
+    bare = [data.after(data.train[:0]) for data in sets]
+    columns = ["Labelled images", *(data.name for data in sets)]
+    rows = [["None, SigLIP 2's own score", *(f"{data.own_score()[0]:.1f}" for data in sets)]]
+    rows += [["None", *map(_cell, bare)]]
+    worst = {}
+    for labels, sizes in {"all": SIZES, "named": (32, 256)}.items():
+        for size in sizes:
+            draws = torch.stack([data.draws(size, labels) for data in sets])
+            title = str(size) if labels == "all" else f"{size}, named classes only"
+            rows += [[title, *map(_cell, draws.mean(dim=1))]]
+            worst[title] = draws.amin(dim=1) - torch.stack(bare)
+        if labels == "all":
+            rows += [["All", *(_cell(data.after(data.train)) for data in sets)]]
+    yield _table(f"mAP / untuned OF1, means of {DRAWS} draws", columns, rows)
+    rows = [[title, *(_cell(gain, "+") for gain in gains)] for title, gains in worst.items()]
+    yield _table("The least gain of any draw", columns, rows)
+    yield languages(sets[0])
 
-    curves = {coco.name: coco.curve([64, 256, 400, 1000])}
-    curves |= {data.name: data.curve([64, 256, 1000]) for data in others}
-    rows = [[name, size, *pair] for name, curve in curves.items() for size, pair in curve.items()]
-    yield table("With labels", ["Photos", "Labelled", "`text_match`", "`lse_pool`"], rows)
-    draw(bare[coco.name], curves[coco.name], options.out / "labels.png")
 
-    rows = [[data.name, data.with_meaningless_names()] for data in (coco, *others)]
-    yield table("Names such as c17, and all labels", ["Photos", "`text_match`"], rows)
+def languages(coco: Images) -> str:
+    english, *names = LANGUAGES["English"].split("|")
+    classes = [coco.names.index(name) for name in names]
+
+    def row(language: str) -> list[str]:
+        own, *names = LANGUAGES[language].split("|")
+        heads = (tagger(names, prompts).head for prompts in (None, english, own))
+        return [_cell(coco.scores(coco.logits(head, coco.test), classes)) for head in heads]
+
+    rows = [[key, *kept(coco.out / f"{key}.pt", partial(row, key))] for key in LANGUAGES]
+    columns = ["Names", "Default templates", "One English template", "One in their language"]
+    return _table(f"{len(classes)} classes of COCO, mAP / untuned OF1", columns, rows)
 
 
-def table(title: str, columns: list[str], rows: list[list]) -> str:
-    cells = [[f"{c:.1f}" if isinstance(c, float) else str(c) for c in row] for row in rows]
-    return "\n".join([f"### {title}\n", table_head(*columns), *map(table_row, cells)])
+def _cell(scores: Tensor, sign: str = "") -> str:
+    return " / ".join(f"{score:{sign}.1f}" for score in scores.tolist())
 
 
-def draw(bare: dict[str, float], curve: dict[int, tuple[float, float]], file: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6.4, 3.4), layout="constrained")
-    axes, sizes, (ours, theirs) = figure.subplots(), [*curve], zip(*curve.values(), strict=True)
-    axes.plot([0, *sizes], [bare["`text_match`"], *ours], "o-", label="text_match", clip_on=False)
-    axes.plot(sizes, theirs, "s-", label="lse_pool, tuned, on the same backbone")
-    own = bare["Own score, four templates"]
-    axes.axhline(own, color="grey", linestyle="--", label="SigLIP 2's own image-text score")
-    axes.set_xscale("symlog", linthresh=sizes[0], linscale=0.5)
-    axes.set_xticks([0, *sizes], [f"{size:,}" for size in (0, *sizes)])
-    axes.set(xlabel="Labelled COCO photos", ylabel="mAP on test photos", xlim=(-8, None))
-    axes.minorticks_off()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(axis="y", alpha=0.3)
-    axes.legend(loc="lower right", frameon=False)
-    figure.savefig(file, dpi=130)
+def _table(title: str, columns: list[str], rows: list[list[str]]) -> str:
+    return "\n".join([f"### {title}\n", table_head(*columns), *map(table_row, rows)])
 
 
 def _read(folder: Path) -> "mlcls.labels.table.LabelTable":

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Encoder = str | os.PathLike[str] | nn.Module
 
 _PREFIX, _FAMILIES = "transformers:", ("siglip", "clip")
-_BATCH = 16
+_MANY = 100  # sentences, from which it pays to wake a GPU or to cast the weights
 _REWORD = "with prompts={name: description}"
 
 
@@ -41,7 +41,9 @@ def text_vectors(
     Args:
         class_names: The names, in class order.
         encoder: `"transformers:owner/name"`, a folder, or a loaded `SiglipModel` or `CLIPModel`,
-            which runs where it is, without dropout. It needs the extra `transformers`.
+            which runs where it is, without dropout. Otherwise a long list is read on the GPU
+            if there is one, and in bfloat16 where the hardware has it. It needs the extra
+            `transformers`.
         prompts: Templates such as `"an aerial photo of {}."`, a dict from some of the names to
             the descriptions and synonyms that are read in their place, or a list of both. A name
             that starts with a negation needs a description, as do names that are read alike.
@@ -87,6 +89,7 @@ class TextTower:
 
     def __init__(self, encoder: Encoder, **options: Any) -> None:
         options["trust_remote_code"] = False
+        self._is_private = not isinstance(encoder, nn.Module)  # A caller's model stays as it is.
         if isinstance(encoder, nn.Module):
             check_text_tower(encoder)
             self.model = cast("SiglipModel | CLIPModel", encoder)
@@ -100,6 +103,7 @@ class TextTower:
                 )
             if missing := sorted(report["missing_keys"])[:5]:
                 raise ValueError(f"expected a whole text tower, but {self.name} lacks {missing}")
+            del self.model.vision_model
         if not self.name:
             raise ValueError(
                 "expected a model that was loaded from beside its tokenizer; save both into one "
@@ -139,17 +143,25 @@ class TextTower:
     @torch.no_grad()
     def embed(self, texts: list[str]) -> Tensor:
         """(N, D) on the CPU, each row of length 1."""
-        # SigLIP was trained on padded text without a mask, and reads its last position.
+        hurry = self._is_private and len(texts) >= _MANY
+        if hurry and torch.cuda.is_available():
+            nn.Module.cuda(self.model)
+        weight = next(self.model.text_model.parameters())
+        precision = autocast_off(weight)
+        if hurry and _has_bfloat16(weight.device):
+            precision = torch.autocast(weight.device.type, torch.bfloat16)
+        # SigLIP was trained on padded text without a mask, and does much of its work in the
+        # padding: vectors from a quarter of it have little in common with the true ones.
         padding = "max_length" if self.model.config.model_type == "siglip" else "longest"
         padded = {"padding": padding, "padding_side": "right", "return_tensors": "pt"}
-        rows = []
-        for start in tqdm(range(0, len(texts), _BATCH), "reading names", delay=3, leave=False):
-            batch = texts[start : start + _BATCH]
-            ids = self.tokenizer(batch, max_length=self.length, truncation=True, **padded).input_ids
-            weight = next(self.model.text_model.parameters())
-            with autocast_off(weight), _without_dropout(self.model):
-                rows.append(self.model.get_text_features(ids.to(weight.device)).pooler_output)
-        return F.normalize(torch.cat(rows).float().cpu(), dim=1)
+        rows, step = [], 256 if weight.is_cuda else 16
+        with precision, _without_dropout(self.model):
+            for start in tqdm(range(0, len(texts), step), "reading names", delay=3, leave=False):
+                batch = texts[start : start + step]
+                ids = self.tokenizer(batch, max_length=self.length, truncation=True, **padded)
+                output = self.model.get_text_features(ids.input_ids.to(weight.device))
+                rows.append(output.pooler_output.to("cpu", torch.float32))
+        return F.normalize(torch.cat(rows), dim=1)
 
     def _tokens(self, words: list[str]) -> frozenset[tuple[int, ...]]:
         return frozenset(map(tuple, self.tokenizer(words, verbose=False).input_ids))
@@ -168,6 +180,13 @@ class TextTower:
                 f"expected words that the tokenizer of {self.name} knows, got {name!r}; {fix}"
             )
         return texts
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    """In hardware, since emulating it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 @contextmanager

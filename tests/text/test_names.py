@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from mlcls import Backbone, Classifier, create_model, text
 from mlcls.labels import text_vectors
 from tests.backbone.tiny_towers import save_tiny_towers, transformers
+from tests.model.saves import FIXTURES
 
 NAMES = ["dog", "frisbee", "park_bench"]
 IMAGES = torch.randn(2, 3, 32, 48, generator=torch.Generator().manual_seed(0))
@@ -171,6 +172,72 @@ def test_the_tower_is_fetched_at_its_own_revision_with_the_callers_options(
     given = {"cache_dir": tmp_path, "token": "mine", "local_files_only": True}
     Classifier.from_pretrained(tmp_path, class_names=["cat"], revision="other", **given)
     assert seen == [given | {"revision": "v1"}]
+
+
+def test_no_save_holds_the_folder_of_a_text_tower(name, tmp_path):
+    trained(name, tmp_path / "new")
+    old = FIXTURES / "format3" / "text_match-siglip"
+    Classifier.from_pretrained(old).save_pretrained(tmp_path / "old")
+    assert "/tmp/towers" in (old / "config.json").read_text(encoding="utf-8")
+    for saved, path in [("new", name.removeprefix("transformers:")), ("old", "/tmp/towers")]:
+        assert not any(path.encode() in file.read_bytes() for file in (tmp_path / saved).iterdir())
+    with pytest.raises(ValueError, match="path is not saved; pass encoder="):
+        Classifier.from_pretrained(tmp_path / "new", class_names=["cat"])
+
+
+def test_a_saved_class_is_reworded_and_keeps_what_it_learned(name, tmp_path):
+    model = trained(name, tmp_path)
+    reworded = reloaded(tmp_path, name, prompts={"frisbee": "flying disc"})
+    with pytest.raises(ValueError, match="tune_decisions"):
+        reworded.predict([Image.new("RGB", (9, 9))])
+    model.head.label_vectors[1] = text_vectors(["flying disc"], name)[0]
+    assert_close(logits(reworded), logits(model))
+
+
+def test_a_new_name_may_not_read_like_a_saved_one(name, tmp_path):
+    trained(name, tmp_path, prompts={"frisbee": "disc"})
+    for new, saved in [("Dog", "dog"), ("disc", "frisbee")]:
+        with pytest.raises(ValueError, match=f"'{saved}' and '{new}' alike"):
+            reloaded(tmp_path, name, class_names=[*NAMES, new])
+    with pytest.raises(ValueError, match="denies"):
+        reloaded(tmp_path, name, class_names=[*NAMES, "no dog"])
+
+
+def test_a_class_without_words_starts_silent_and_learns_from_labels(name, tmp_path):
+    tagger(name).save_pretrained(tmp_path)
+    options = {"prompts": {"no dog": None}}
+    for model in (
+        tagger(name, ["no dog"], **options),
+        reloaded(tmp_path, name, class_names=["no dog", "dog"], **options),
+    ):
+        assert_close(logits(model)[:, 0], model.head.bias[0].detach().expand(2))
+        assert (logits(model)[:, 0] < 0).all()
+    optimizer, features = torch.optim.Adam(model.head.parameters(), 0.3), model.backbone(IMAGES)
+    for _ in range(100):
+        optimizer.zero_grad()
+        scores = model.head([part.detach() for part in features]).logits[:, 0]
+        F.binary_cross_entropy_with_logits(scores, torch.tensor([1.0, 0.0])).backward()
+        optimizer.step()
+    assert (logits(model)[:, 0] > 0).tolist() == [True, False]
+
+
+def test_merging_adapters_of_the_pool_keeps_the_logits(name):
+    peft = pytest.importorskip("peft")
+    model = tagger(name)
+    before = logits(model)
+    config = peft.LoraConfig(target_modules=["attention"], init_lora_weights=False)
+    adapted = peft.get_peft_model(model, config).eval()
+    expected = logits(adapted)
+    assert not torch.allclose(expected, before, atol=0.01)
+    assert_close(logits(adapted.merge_and_unload()), expected)
+
+
+@both_families
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_it_traces(name):
+    model = tagger(name)
+    traced = torch.jit.trace(model.logits_only(), IMAGES[:1])
+    assert_close(traced(IMAGES), logits(model))
 
 
 def test_a_half_precision_model_takes_a_new_name(name, tmp_path):

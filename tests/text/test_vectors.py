@@ -1,5 +1,8 @@
 """`text_vectors`, against the text tower called by hand."""
 
+import unicodedata
+from copy import deepcopy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -67,11 +70,60 @@ def test_the_longest_name_is_read_whole_and_a_longer_one_refused(towers):
         (["dog"], {"dog": []}, "prompts of 'dog'"),
         (["dog"], {"dog": "a small {}"}, "without {}"),
         (["dog"], {"dogs": "puppy"}, "did you mean 'dog'"),
+        (["dog"], {"dog": None}, "for text_match only"),
+        (["Turkey", "hen", "turkey"], None, "'Turkey' and 'turkey' alike.*prompts"),
+        (["age≤18", "age≥18"], None, "'age≤18' and 'age≥18' alike"),  # Both signs are unknown.
+        (["c1", "dog"], {"c1": "Dog"}, "'c1' and 'dog' alike"),
     ],
 )
 def test_what_cannot_be_read_is_refused(towers, names, prompts, message):
     with pytest.raises(ValueError, match=message):
         text_vectors(names, towers, prompts=prompts)
+
+
+@pytest.mark.parametrize("name", ["no dog", "No Finding", "NoHat", "non-smoker", "NOT_OK", "none"])
+def test_a_negated_name_needs_a_description(towers, name):
+    with pytest.raises(ValueError, match=f"denies.*prompts={{'{name}': None"):
+        text_vectors(["cat", name], towers)
+    assert_close(text_vectors([name], towers, prompts={name: "ox"}), text_vectors(["ox"], towers))
+
+
+def test_other_names_may_start_with_those_letters(towers):
+    names = ["nose", "NOTEBOOK", "NO2", "No. 5", "piano", "forget-me-not"]
+    assert len(text_vectors(names, towers).unique(dim=0)) == len(names)
+
+
+def test_templates_and_descriptions_go_together(towers):
+    vectors = text_vectors(["c1", "cat"], towers, prompts=["big {}", "a {}", {"c1": "dog"}])
+    assert_close(vectors[0], by_hand(towers, ["big dog", "a dog"]))
+    assert_close(vectors[1], by_hand(towers, ["big cat", "a cat"]))
+
+
+def test_decomposed_text_is_read_as_composed(towers):
+    """The tiny tokenizer knows the "e" of a decomposed "é", so the two would differ."""
+    cafe, entree = (unicodedata.normalize("NFD", word) for word in ("café", "entrée"))
+    vectors = text_vectors(
+        [cafe, "piñata"], towers, prompts=[entree + "{}", {"pin\u0303ata": entree}]
+    )
+    assert_close(
+        vectors, torch.stack([by_hand(towers, ["entrée" + w]) for w in ("café", "entrée")])
+    )
+
+
+def test_a_given_model_runs_without_dropout_and_keeps_its_modes(towers):
+    training = deepcopy(towers).train()
+    training.vision_model.eval()
+    training.text_model.encoder.layers[0].self_attn.dropout = 0.5
+    modes = [module.training for module in training.modules()]
+    assert_close(text_vectors(["dog"], training), text_vectors(["dog"], towers))
+    assert [module.training for module in training.modules()] == modes
+
+
+def test_a_long_list_differs_by_rounding_only(towers):
+    names = [f"kind {number}" for number in range(150)]
+    exact = text_vectors(names, towers)
+    assert_close(exact[-1], by_hand(towers, [template.format(names[-1]) for template in TEMPLATES]))
+    assert_close(text_vectors(names, towers.name_or_path), exact, atol=0.01, rtol=0)
 
 
 def test_only_a_whole_model_has_a_text_tower(towers, tmp_path):
