@@ -40,6 +40,8 @@ docs: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.operators
+	$(BIN)/python -m benchmarks.steps
 	$(BIN)/python -m benchmarks.heads
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python benchmarks/readers.py
