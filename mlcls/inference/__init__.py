@@ -5,7 +5,7 @@ from mlcls.inference._decisions import Decisions, Fingerprint, rules_of
 from mlcls.inference._encoding import Features, encode
 from mlcls.inference._export import export_onnx
 from mlcls.inference._locating import locate
-from mlcls.inference._predicting import Prediction, predict_logits, predict_stream
+from mlcls.inference._predicting import Prediction, pool_tiles, predict_logits, predict_stream
 
 __all__ = [
     "Batches",
@@ -17,6 +17,7 @@ __all__ = [
     "encode",
     "export_onnx",
     "locate",
+    "pool_tiles",
     "predict_logits",
     "predict_stream",
     "rules_of",

@@ -51,11 +51,18 @@ def predict_logits(classify: nn.Module, batches: Batches, num_classes: int | Non
 
 
 def pool_tiles(logits: Tensor) -> Tensor:
-    """From the `(B, 1 + n, K)` logits of the whole image and of n windows to `(B, K)`."""
+    """From the `(B, 1 + tiles², K)` logits of the whole image and of its windows to `(B, K)`.
+
+    The log-mean-exp of the four best windows keeps a logit of 0 a good threshold, which their
+    maximum does not. The whole image has half of the say at two tiles and a quarter at three. From
+    four on it cannot see what the windows are there to find, and is one more window.
+    """
     whole, windows = logits[:, 0], logits[:, 1:]
     if not windows.shape[1]:
         return whole
-    return (whole + windows.logsumexp(dim=1) - math.log(windows.shape[1])) / 2
+    say = 1 - math.isqrt(windows.shape[1]) / 4
+    best = (windows if say > 0 else logits).topk(4, dim=1).values.logsumexp(dim=1) - math.log(4)
+    return say * whole + (1 - say) * best if say > 0 else best
 
 
 def _scored(

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image, JpegImagePlugin
 from torch.testing import assert_close
 
+from mlcls.inference import pool_tiles
 from mlcls.photos import Preprocessing
 from tests.model.saves import tiny
 
@@ -53,12 +54,23 @@ def test_windows_leave_out_no_pixel(tiles, height, width):
     assert min(height, width) < 8 or len(windows.unique()) == places.numel()
 
 
+@pytest.mark.parametrize(("tiles", "say"), [(2, 0.5), (3, 0.25), (4, 0), (7, 0)])
+def test_the_pooling_follows_its_equation(tiles, say):
+    logits = 5 * torch.randn(3, 1 + tiles**2, 6)
+    for views, pooled in zip(logits.mT.flatten(0, 1), pool_tiles(logits).flatten(), strict=True):
+        whole, *windows = views.tolist()
+        best = sorted(windows if say else [whole, *windows])[-4:]
+        expected = say * whole + (1 - say) * math.log(sum(map(math.exp, best)) / 4)
+        assert pooled == pytest.approx(expected, abs=1e-5)
+    assert_close(pool_tiles(torch.full_like(logits, 200)), torch.full((3, 6), 200.0))
+
+
 @pytest.mark.parametrize("batch_size", [None, 3, 11])
 def test_every_call_pools_the_views_of_each_image(batch_size, photos, device):
     model, sizes = tiny(prior=0.5).to(device).eval(), []
     images, options = [smooth(90, 70), *photos[:2]], {"batch_size": batch_size, "amp": False}
     plain = model.predict_logits(images)
-    model.backbone.tiles = 2
+    model.tiles = 2
     preprocessing, expected = model.backbone.preprocessing, []
     for framed in map(preprocessing.frame, images):
         windows = preprocessing.windows(framed.enlarged[None])[0]
@@ -76,7 +88,7 @@ def test_every_call_pools_the_views_of_each_image(batch_size, photos, device):
 
 def test_what_needs_the_whole_image_refuses_tiles(photos):
     model = tiny()
-    model.backbone.tiles = 3
+    model.tiles = 3
     for method in (model.locate, model.encode):
         with pytest.raises(
             ValueError, match=rf"tiles=3; set model.tiles = 1 for {method.__name__}"
