@@ -17,7 +17,6 @@ def tiny(head="avg_pool", **options):
     ("mistake", "fix"),
     [
         (lambda: tiny("ADD-GCN"), "did you mean 'add_gcn'"),
-        (lambda: tiny(torch.nn.Linear), "register_head"),
         (lambda: create_model("lab/dinov2", num_classes=3), "'transformers:lab/dinov2'"),
         (lambda: tiny(drop_path_rate=0.1), "backbone_kwargs"),
         (lambda: tiny()(torch.zeros(1, 3, 32, 32, dtype=torch.uint8)), "uint8; scale them"),

@@ -38,7 +38,9 @@ FIGURES = {
         maps[0, :, 0, 0].sigmoid(), names
     ),
     "worst_errors": lambda images, maps, names: plot.worst_errors(
-        images, metrics.worst_errors(maps[:, :, 0, 0] * 0, torch.ones(1, 3)), names
+        images,
+        metrics.worst_errors(maps[:, :, 0, 0] * 0, torch.ones(1, 3), from_logits=True),
+        names,
     ),
     "attention_views": lambda images, maps, names: plot.attention_views(images, maps),
 }
@@ -287,7 +289,10 @@ def test_the_worst_errors_are_shown_on_their_photos(form, tmp_path):
         ({"class_names": NAMES[:2]}, "a name for class 2"),
         ({"errors": torch.rand(3, 3)}, "from mlcls.metrics.worst_errors"),
         ({"errors": metrics.Errors(*torch.empty(4, 0))}, "at least one error"),
-        ({"errors": metrics.worst_errors(torch.ones(3, 99), torch.eye(3, 99), top_k=297)}, "top_k"),
+        (
+            {"errors": metrics.worst_errors(-torch.ones(3, 99), torch.eye(3, 99), top_k=297)},
+            "top_k",
+        ),
     ],
 )
 def test_bad_input_to_worst_errors_is_explained(change, message):
