@@ -119,7 +119,7 @@ def test_a_save_holds_no_text_tower_and_loads_without_one(name, tmp_path, monkey
     monkeypatch.setattr(text.TextTower, "__init__", lambda *_, **__: pytest.fail("fetched"))
     assert logits(Classifier.from_pretrained(tmp_path)).equal(logits(model))
     assert Classifier.from_pretrained(tmp_path, img_size=48).backbone.text_space
-    fewer = Classifier.from_pretrained(tmp_path, class_names=["Park Bench", "dog"])
+    fewer = Classifier.from_pretrained(tmp_path, class_names=["park_bench", "dog"])
     assert_close(logits(fewer), logits(model)[:, [2, 0]])
     assert fewer.thresholds.tolist() == [3, 1]
 
