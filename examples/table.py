@@ -109,7 +109,8 @@ def draw_batches(rows: Tensor, args: argparse.Namespace) -> list[Tensor]:
 def fit(
     model: mlcls.Classifier,
     inputs: Iterable[Tensor],
-    targets: list[Tensor],
+    batches: list[Tensor],
+    loss_of: Callable[[Tensor, Tensor], Tensor],
     validate: Callable[[], tuple[float, float]],
     args: argparse.Namespace,
 ) -> None:
@@ -118,18 +119,17 @@ def fit(
     lr = args.lr or min(HEAD_RATES.get(args.head, 3e-3), 3e-3 if args.trainable else 1)
     backbone = {"backbone_lr": 3e-5, "layer_decay": 0.8} if args.trainable else {}
     optimizer = torch.optim.AdamW(groups := model.param_groups(lr, **backbone))
-    steps, schedule = len(targets), None
+    steps, schedule = len(batches), None
     if args.trainable or args.head != "text_match":  # That head alone does best at a constant rate.
         schedule = OneCycleLR(optimizer, [group["lr"] for group in groups], total_steps=steps)
-    criterion = mlcls.losses.BCELoss()
     amp = bool(args.trainable) and DEVICE.type == "cuda" and torch.cuda.is_bf16_supported(False)
 
     best, state = validate(), copy.deepcopy(network.state_dict())
-    for step, (batch, wanted) in enumerate(zip(inputs, tqdm(targets, unit=" steps"), strict=True)):
+    for step, (batch, rows) in enumerate(zip(inputs, tqdm(batches, unit=" steps"), strict=True)):
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=amp):
             logits = network.train()(batch.to(DEVICE) if args.trainable else batch).logits
         optimizer.zero_grad()
-        criterion(logits, wanted.to(DEVICE)).backward()
+        loss_of(logits, rows).backward()
         optimizer.step()
         if schedule:
             schedule.step()
@@ -198,13 +198,20 @@ def main(arguments: list[str] | None = None) -> mlcls.metrics.Report:
     def validate() -> tuple[float, float]:
         logits = logits_of(val, tiles=1)
         # A few images are soon ranked without a fault, and then the loss tells states apart.
-        loss = mlcls.losses.BCELoss()(logits, targets[val]).item()
-        return judge(logits, targets[val])["mAP"], -loss
+        return judge(logits, targets[val])["mAP"], -criterion(logits, targets[val]).item()
 
-    judge, reports = partial(mlcls.metrics.multilabel_metrics, from_logits=True), {}
+    def loss_of(logits: Tensor, rows: Tensor) -> Tensor:
+        pull = criterion(logits, untrained[rows].to(DEVICE))
+        return criterion(logits, targets[rows].to(DEVICE)) + trust * pull
+
+    criterion = mlcls.losses.BCELoss()
+    judge = partial(mlcls.metrics.multilabel_metrics, from_logits=True)
+    reports, untrained, trust = {}, torch.zeros_like(targets), 0.0
     if args.head == "text_match":
         reports["From the names alone"] = judge(logits_of(test), targets[test])
-    fit(model, inputs, [targets[batch] for batch in batches], validate, args)
+        # The untrained scores count as eight images, so that a few labels cannot undo them.
+        untrained[train], trust = logits_of(train, tiles=1).sigmoid(), 8 / len(train)
+    fit(model, inputs, batches, loss_of, validate, args)
     model.tune_decisions(logits_of(val), targets[val])
     report = reports["Trained"] = judge(logits_of(test), targets[test], threshold=model.thresholds)
 

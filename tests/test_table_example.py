@@ -142,7 +142,8 @@ def test_the_best_state_on_validation_is_kept():
         return -abs(len(seen) - 4), 0
 
     args = SimpleNamespace(lr=0.3, head="avg_pool", trainable=0)
-    EXAMPLE["fit"](model.to(features), [features] * 20, [torch.ones(8, 4)] * 20, validate, args)
+    steps = [features] * 20, [None] * 20, lambda logits, _: logits.sum()
+    EXAMPLE["fit"](model.to(features), *steps, validate, args)
     assert [torch.equal(model.head(features).logits, z) for z in seen].index(True) == 3
 
 

@@ -84,7 +84,7 @@ def _origin(model: mlcls.Classifier, args: Namespace) -> dict[str, object]:
         tensors += vars(model.calibration).values() if model.calibration else []
     digest = hashlib.sha256(repr(facts).encode())
     for tensor in (tensor for tensor in tensors if tensor is not None):
-        digest.update(tensor.cpu().flatten().view(torch.uint8).numpy())
+        digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
     return {
         "folder": str(args.folder.resolve()),
         "choice of --probabilities": args.probabilities,

@@ -1,9 +1,11 @@
 """The cells of a table under their header, from a file or a DataFrame. Pandas does the parsing."""
 
 import csv
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from io import BytesIO
 from itertools import islice, product
 from os import PathLike
 from pathlib import Path
@@ -212,24 +214,27 @@ def _with_gaps_marked(path: Path, page: Any, cells: "DataFrame", above: int) -> 
     """Fill in merged cells, and mark formulas without a result. openpyxl streams both as empty."""
     from openpyxl.utils import coordinate_to_tuple, range_boundaries
 
+    with page._get_source() as source:
+        xml = source.read()
+    if not re.search(rb"mergeCell|[<:]f[ >/]", xml):  # Most sheets are spared a second parsing.
+        return cells
     with ZipFile(path) as archive:  # XlsxWriter stores 0 for each result, and declares this.
         is_stale = b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
     values = cells.to_numpy(copy=True)
-    with page._get_source() as xml:
-        for _, element in iterparse(xml):
-            kind = element.tag.rpartition("}")[2]
-            if kind == "c" and len(element) and element[0].tag.endswith("}f"):
-                result = element.findtext("{*}v")
-                if (result == "0" and is_stale) or not (result or element.get("t") == "str"):
-                    row, column = coordinate_to_tuple(element.attrib["r"])
-                    values[row - 1 : row, column - 1 : column] = _NO_RESULT
-            elif kind == "mergeCell":
-                left, top, right, bottom = range_boundaries(element.attrib["ref"])
-                if top > above and (merged := values[top - 1 : bottom, left - 1 : right]).size:
-                    merged[:, 0] = merged[0, 0]
-                    merged[:, 1:] = "" if merged[0, 0] == "" else _MERGED
-            elif kind == "row":
-                element.clear()
+    for _, element in iterparse(BytesIO(xml)):
+        kind = element.tag.rpartition("}")[2]
+        if kind == "c" and len(element) and element[0].tag.endswith("}f"):
+            result = element.findtext("{*}v")
+            if (result == "0" and is_stale) or not (result or element.get("t") == "str"):
+                row, column = coordinate_to_tuple(element.attrib["r"])
+                values[row - 1 : row, column - 1 : column] = _NO_RESULT
+        elif kind == "mergeCell":
+            left, top, right, bottom = range_boundaries(element.attrib["ref"])
+            if top > above and (merged := values[top - 1 : bottom, left - 1 : right]).size:
+                merged[:, 0] = merged[0, 0]
+                merged[:, 1:] = "" if merged[0, 0] == "" else _MERGED
+        elif kind == "row":
+            element.clear()
     return type(cells)(values, cells.index, dtype=object)
 
 
