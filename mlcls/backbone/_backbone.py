@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_shape, check_sizes
 from mlcls.backbone import _timm, _transformers
-from mlcls.backbone._guards import first_weight, mark_as_random, refuse_frozen
+from mlcls.backbone._guards import is_frozen, mark_as_random, refuse_frozen
 from mlcls.backbone._library import Library, refuse_options
 from mlcls.backbone._sizes import SIZE_NOTE, height_and_width, is_traced, new_note, write_note
 from mlcls.backbone._timm import TimmModel
@@ -193,8 +193,8 @@ class Backbone(nn.Module):
         self.channels: int | list[int] = widths if gives_list else widths[0]
         self.training = self.model.training
         mark_as_random(self.model, is_random)
-        # Some first layers are fixed by design.
-        self._may_freeze = pretrained is not None or not first_weight(self.model).requires_grad
+        # Some stems are fixed by design.
+        self._may_freeze = pretrained is not None or is_frozen(self.model)
 
     def forward(self, images: Tensor) -> Tensor | list[Tensor]:
         hint = "pass a channels-first batch; in_chans sets the number of channels"

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
@@ -17,20 +16,19 @@ def mark_as_random(model: nn.Module, is_random: bool) -> None:
         model.register_load_state_dict_pre_hook(_unmark)
 
 
-@torch.compiler.assume_constant_result  # so it runs once for each graph, and outside it
+def is_frozen(model: nn.Module) -> bool:
+    """By its first parameter, which is the stem's. The replicas of `DataParallel` have none."""
+    first = next(model.parameters(), None)
+    return first is not None and not first.requires_grad
+
+
 def refuse_frozen(model: nn.Module) -> None:
-    weight = first_weight(model)
-    # The replicas of `DataParallel` hold plain tensors, whose flag says nothing.
-    if type(weight) is nn.Parameter and not weight.requires_grad:
+    if is_frozen(model):
         raise ValueError(
             "this backbone is frozen with random weights, since pretrained was left out. Pass "
             "pretrained=True or load a state dict. If random weights are meant, or you train or "
             "fill them yourself, pass pretrained=False"
         )
-
-
-def first_weight(model: nn.Module) -> Tensor:
-    return next(m for m in model.modules() if isinstance(m, nn.Conv2d | nn.Linear)).weight
 
 
 def _unmark(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:

@@ -50,8 +50,6 @@ def other_size(note: Tensor, own: Size) -> Size | None:
 
 def is_traced() -> bool:
     """Whether this pass becomes a function without state, in which nothing can be noted."""
-    return (
-        torch.compiler.is_exporting()
-        or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-    )
+    # In torch 2.11 and before, `is_exporting` also holds under `torch.compile`.
+    exports = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+    return exports or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
