@@ -107,6 +107,24 @@ def loss_operators() -> dict[str, Counter[str]]:
     return {name: counted(partial(loss, *arguments)) for name, loss, arguments in losses()}
 
 
+def view_operators() -> dict[str, Counter[str]]:
+    views, counts = mlcls.transforms, {}
+    images = torch.randn(BATCH, 3, 224, 224).to(memory_format=torch.channels_last)
+    warp = views.RandomAffine(degrees=10).draw(images)
+    others = [(views.HorizontalFlip(), SIDE), (views.Scale(192 / 224), 12), (warp, SIDE)]
+    for transform, side in others:
+        maps = [torch.randn(BATCH, CLASSES, n, n, requires_grad=True) for n in (SIDE, side)]
+        with Operators() as operators:
+            torch.autograd.grad(mlcls.losses.AttentionConsistencyLoss(transform)(*maps), maps)
+        counts[f"consistency under {type(transform).__name__}"] = operators.counts
+    attention = feature_map().detach().abs()
+    for view in views.attention_crop, views.attention_erase, views.attention_crop_and_erase:
+        with Operators() as operators:
+            view(images, attention)
+        counts[view.__name__] = operators.counts
+    return counts
+
+
 def fused_attention_operators() -> Operators:
     layer, features, upstream = mlcls.layers.FusedAttention(CHANNELS), feature_map(), feature_map()
     with Operators(features.numel()) as operators:
@@ -119,6 +137,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="of heads or losses, or FusedAttention")
     names = parser.parse_args().names
     counts = {name: head_operators(name) for name in mlcls.list_heads()} | loss_operators()
+    counts |= view_operators()
     fused = fused_attention_operators()
     counts["FusedAttention"] = fused.counts
     for name in names:
