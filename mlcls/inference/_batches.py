@@ -42,7 +42,7 @@ class Batches:
         if self.batch_size is not None:
             check_sizes(batch_size=self.batch_size)
         if self.workers not in (None, 0):
-            check_sizes(workers=self.workers)  # type: ignore[arg-type]
+            check_sizes(workers=self.workers)
         if not callable(self.on_error):
             check_choice("on_error", self.on_error, ("raise", "skip"))
         if isinstance(self.photos, np.ndarray) and self.photos.dtype == np.uint8:

@@ -180,6 +180,8 @@ class _Processes:
         return result
 
     def close(self) -> None:
+        if sys.version_info < (3, 11, 5):  # It would wait forever to send a dead worker its task.
+            vars(self._pool)["_call_queue"]._reader.close()
         self._pool.shutdown(cancel_futures=True)
 
     def _framed(self, slot: int, sizes: tuple | OSError) -> Framed | OSError:

@@ -136,7 +136,7 @@ def test_a_worker_that_dies_gives_an_error(model, photos, monkeypatch):
     monkeypatch.setattr(Preprocessing, "frame", crashing)
     before = multiprocessing.active_children()
     with pytest.raises(RuntimeError, match=r"died.*workers=0"):
-        model.predict(photos * 30, workers=2, on_error="skip")
+        model.predict([*photos, *[bytes(2**20)] * 60], workers=2, on_error="skip")
     assert multiprocessing.active_children() == before
     assert len(model.predict(photos[:5], workers=2)) == 5
 
