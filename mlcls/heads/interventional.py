@@ -89,7 +89,7 @@ class InterventionalHead(nn.Module):
         parts, counterfactual_parts = both.unbind(dim=1)
         # W is linear, and subtracting before it keeps the digits that half precision would lose.
         effect = self._classify(parts - counterfactual_parts)
-        return InterventionalOutput(effect, attention, parts, self._classify(parts))
+        return InterventionalOutput(effect, attention, parts.contiguous(), self._classify(parts))
 
     def _classify(self, parts: Tensor) -> Tensor:
         scaled = self.dropout(self.scale * parts).to(self.weight.dtype)

@@ -68,13 +68,13 @@ class LabelCorrelationLoss(TargetLoss):
         shares = present / positives.masked_fill(positives == 0, 1)
         centre = (shares[..., None] * vectors).sum(dim=1, keepdim=True).expand_as(vectors)
         distance = F.mse_loss(vectors, centre, reduction="none").sum(dim=-1)
-        pull = present / positives.clamp_min(1) if self.balanced else present
-        terms = pull * distance
+        terms = self._weights(present) * distance
         if self.margin:
-            push = (
-                absent / absent.sum(dim=1, keepdim=True).clamp_min(1) if self.balanced else absent
-            )
-            terms = terms + push * (positives > 0) * (self.margin - distance).relu()
+            push = self._weights(absent) * (positives > 0)
+            terms = terms + push * (self.margin - distance).relu()
         if self.reduction == "mean":
             return terms.sum() / (present + absent).sum().clamp_min(1)
         return reduce(terms, self.reduction)
+
+    def _weights(self, side: Tensor) -> Tensor:
+        return side / side.sum(dim=1, keepdim=True).clamp_min(1) if self.balanced else side

@@ -40,9 +40,10 @@ def test_compiles_whole_and_once_for_all_batch_sizes(case, device):
 
 
 def test_inductor_gives_the_eager_gradients(device):
-    head = mlcls.create_head("add_gcn", CHANNELS, 5, width=8, dropout=0).to(device)
+    # In float64, since the rounding of float32 differs too much from one processor to the next.
+    head = mlcls.create_head("add_gcn", CHANNELS, 5, width=8, dropout=0).to(device, torch.float64)
     criterion = mlcls.losses.AsymmetricLoss(ignore_index=-1)
-    features, target = features_for(device=device), torch.randint(-1, 2, (3, 5), device=device)
+    features, target = features_for().to(device, float), torch.randint(-1, 2, (3, 5), device=device)
 
     def step(features, target):
         return criterion(head(features).logits, target)
@@ -51,7 +52,7 @@ def test_inductor_gives_the_eager_gradients(device):
         torch.autograd.grad(function(features, target), list(head.parameters()))
         for function in (step, torch.compile(step, fullgraph=True))
     )
-    assert_close(compiled, eager, rtol=1e-4, atol=1e-5)
+    assert_close(compiled, eager)
 
 
 def on_a_resnet(case, classes):
