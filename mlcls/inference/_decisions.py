@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mlcls._checks import check_shape, checked_class_names
+from mlcls._checks import check_shape
 from mlcls._precision import at_least_float32
 from mlcls.backbone.trunks import preprocessing_of
 from mlcls.layers import LabelRules
@@ -57,7 +57,7 @@ class Decisions:
     Its methods take the head's logits, and first pass them through the `rules`.
 
     Attributes:
-        class_names: One for each logit.
+        class_names: One for each logit, in NFC.
         thresholds: (K,) on the CPU: the logit above which a class is named, before any calibration.
         calibration: From logits to those that give the probabilities.
         single_label: Each image has exactly one class.
@@ -74,8 +74,6 @@ class Decisions:
     rules: LabelRules | None = None
 
     def __post_init__(self) -> None:
-        if self.class_names is not None:
-            object.__setattr__(self, "class_names", tuple(checked_class_names(self.class_names)))
         if self.thresholds is not None:
             check_shape("thresholds", self.thresholds, "K", hint="pass one logit for each class")
             if self.thresholds.isnan().any():

@@ -20,7 +20,6 @@ class _Tagger(nn.Module):
     ) -> None:
         super().__init__()
         self.classify, self.preprocessing, self.decisions = classify, preprocessing, decisions
-        self.rules = decisions.rules  # so that their tables are the graph's own
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.classify(self.preprocessing.normalize(pixels))

@@ -1,7 +1,7 @@
 """Stated facts about labels: one implies another, or exactly one of a group holds."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
@@ -36,6 +36,16 @@ class Indexed(NamedTuple):
         return [[names[k] for k in group] for group in self.groups]
 
 
+class _Tables(NamedTuple):
+    """Indices. Pairs are (2, n), and a choice picks one member from each of some linked groups."""
+
+    chains: Tensor  # a class, and one that it implies
+    into_groups: Tensor  # of those, a class of no group and a member
+    members: Tensor  # a class, and its group
+    picks: Tensor  # a choice, and the place in `members` of one that it picks
+    rivals: Tensor  # for each choice, its set of groups
+
+
 class LabelRules(nn.Module):
     """Make logits agree with what is known about the labels. It has no weights.
 
@@ -63,13 +73,6 @@ class LabelRules(nn.Module):
         tensor([[ 2.,  2., -1.,  1.]])
     """
 
-    # Pairs are (2, n). A choice picks one member from each of a set of linked groups.
-    _chains: Tensor  # a class, and one that it implies
-    _into_groups: Tensor  # of those, a class of no group and a member
-    _members: Tensor  # a class, and its group
-    _picks: Tensor  # a choice, and the place in `_members` of one that it picks
-    _rivals: Tensor  # for each choice, its set of groups
-
     def __init__(
         self,
         class_names: Iterable[str],
@@ -86,17 +89,13 @@ class LabelRules(nn.Module):
         chains = [(k, parent) for k in above for parent in sorted(above[k])]
         place = {k: index for index, k in enumerate(group_of)}
         choices = [choice for rivals in linked for choice in rivals]
-        tables = {
-            "_chains": chains,
-            "_into_groups": [(k, to) for k, to in chains if k not in place and to in place],
-            "_members": list(group_of.items()),
-            "_picks": [(index, place[k]) for index, choice in enumerate(choices) for k in choice],
-        }
-        for name, pairs in tables.items():
-            table = torch.tensor(pairs, dtype=torch.int64).view(-1, 2).T.contiguous()
-            self.register_buffer(name, table, persistent=False)
-        rivals = [index for index, rivals in enumerate(linked) for _ in rivals]
-        self.register_buffer("_rivals", torch.tensor(rivals, dtype=torch.int64), persistent=False)
+        self._tables = _fixed(
+            _pairs(chains),
+            _pairs((k, parent) for k, parent in chains if k not in place and parent in place),
+            _pairs(group_of.items()),
+            _pairs((index, place[k]) for index, choice in enumerate(choices) for k in choice),
+            torch.tensor([index for index, rivals in enumerate(linked) for _ in rivals]).long(),
+        )
         self._num_groups, self._groups_are_linked = len(groups), len(linked) < len(groups)
 
     @property
@@ -113,17 +112,17 @@ class LabelRules(nn.Module):
         check_shape("logits", logits, "B", len(self.class_names))
         logits = at_least_float32(logits)
         if self._num_groups:
-            members, group = self._members
-            scores = _passed(logits, self._into_groups, "amax").index_select(1, members)
+            members, group = self._tables.members
+            scores = _passed(logits, self._tables.into_groups, "amax").index_select(1, members)
             scores = scores.clamp(-SURE, SURE)
             if self._groups_are_linked:  # A member counts for all the choices that pick it.
-                choice, picked = self._picks
+                choice, picked = self._tables.picks
                 totals = self._totals(scores).index_select(1, choice)
                 scores = _logsumexp(totals, picked, len(members))
             log_odds = _log_odds(scores, group, self._num_groups)
             logits = logits.scatter(1, members.expand_as(log_odds), log_odds)
-            logits = _passed(logits, self._into_groups.flip(0), "amin")
-        return _passed(logits, self._chains, "amax")
+            logits = _passed(logits, self._tables.into_groups.flip(0), "amin")
+        return _passed(logits, self._tables.chains, "amax")
 
     def decide(self, scores: Tensor, chosen: Tensor | None = None) -> Tensor:
         """Labels that obey the rules, as `(B, K)` booleans.
@@ -138,21 +137,36 @@ class LabelRules(nn.Module):
         check_shape("scores", scores, "B", len(self.class_names))
         labels = (scores > 0 if chosen is None else chosen).float()
         if self._num_groups:
-            (members, _), (choice, picked) = self._members, self._picks
+            (members, _), (choice, picked) = self._tables.members, self._tables.picks
             own = at_least_float32(scores).index_select(1, members).clamp(-SURE, SURE)
-            best = _is_best(self._totals(own), self._rivals, self._num_groups).float()
+            best = _is_best(self._totals(own), self._tables.rivals, self._num_groups).float()
             won = _sum(best.index_select(1, choice), picked, len(members))
             labels = labels.scatter(1, members.expand_as(won), won)
-            labels = _passed(labels, self._into_groups.flip(0), "amin")
-        return _passed(labels, self._chains, "amax") > 0
+            labels = _passed(labels, self._tables.into_groups.flip(0), "amin")
+        return _passed(labels, self._tables.chains, "amax") > 0
 
     def extra_repr(self) -> str:
         return f"implies={self.implies}, one_of={self.one_of}"
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "LabelRules":
+        # They are no buffers, since `AveragedModel` would average those and round an index down.
+        self._tables = _fixed(*map(fn, self._tables))
+        return self
+
     def _totals(self, scores: Tensor) -> Tensor:
         """The score of each choice, from those of the members."""
-        choice, picked = self._picks
-        return _sum(scores.index_select(1, picked), choice, len(self._rivals))
+        choice, picked = self._tables.picks
+        return _sum(scores.index_select(1, picked), choice, len(self._tables.rivals))
+
+
+def _fixed(*tables: Tensor) -> _Tables:
+    for table in tables:  # or compiling would take a size that equals the batch's for the batch's
+        torch._dynamo.mark_static(table)
+    return _Tables(*tables)
+
+
+def _pairs(pairs: Iterable[tuple[int, int]]) -> Tensor:
+    return torch.tensor(list(pairs), dtype=torch.int64).view(-1, 2).T.contiguous()
 
 
 def _passed(values: Tensor, pairs: Tensor, keep: str) -> Tensor:

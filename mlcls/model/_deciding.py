@@ -1,7 +1,7 @@
 """Keeping a model's `Decisions` true to it: what may be set, and what may be applied."""
 
 from collections.abc import Sequence
-from copy import deepcopy
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -42,7 +42,7 @@ def changed(decisions: Decisions, model: nn.Module, changes: dict[str, Any]) -> 
         and len(rules.class_names) == len(names)
         and old in (None, rules.class_names)
     ):
-        model.rules = renamed = deepcopy(rules)  # Another model may share them.
+        model.rules = renamed = copy(rules)  # Another model may share them.
         renamed.class_names = names
     return decisions.declared_for(model, list(changes))
 
@@ -68,7 +68,7 @@ def rules_on_cpu(decisions: Decisions, model: nn.Module) -> LabelRules | None:
         return None
     kind = Decisions(decisions.class_names, single_label=decisions.single_label, rules=rules)
     kind.check(count_classes(model.get_submodule("head")))
-    return rules if all(table.is_cpu for table in rules.buffers()) else deepcopy(rules).cpu()
+    return copy(rules).cpu()
 
 
 def tuned(

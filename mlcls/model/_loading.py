@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from mlcls import storage
-from mlcls._checks import repeated
+from mlcls._checks import checked_class_names, repeated
 from mlcls.backbone import as_trunk
 from mlcls.backbone.saving import current_weights, rebuild_backbone, restore_sizes
 from mlcls.backbone.trunks import set_preprocessing
@@ -23,7 +23,7 @@ from mlcls.layers.label_rules import Indexed
 from mlcls.metrics import Calibration
 from mlcls.model._old_decisions import Mark, judged_as_before
 from mlcls.model._transfer import count_classes, rules_for
-from mlcls.model._weights import check_fits, fill, make_ready, of_part, saved_state
+from mlcls.model._weights import ZeroStart, check_fits, fill, make_ready, of_part, saved_state
 from mlcls.photos import Preprocessing
 from mlcls.storage import Json, Tensors
 
@@ -57,7 +57,7 @@ def load(
         weights = _fitted_to_given("head", head, config, weights)
 
     trunk_is_given = trunk is not None
-    with storage.blaming_the_config(folder, config), torch.random.fork_rng(devices=[]):
+    with storage.blaming_the_config(folder, config), torch.random.fork_rng(devices=[]), ZeroStart():
         if trunk is None:
             trunk = rebuild_backbone(config["backbone"], preprocessing or Preprocessing(**stated))
             weights = _renamed(trunk, config, weights)
@@ -115,8 +115,9 @@ def rebuild_head(spec: Json, trunk: nn.Module, weights: Tensors) -> nn.Module:
 
 
 def _decisions(config: Json) -> Decisions:
+    names = config["class_names"]
     return Decisions(
-        config["class_names"],
+        None if names is None else tuple(checked_class_names(names)),
         config["thresholds"],
         config["calibration"] and Calibration(**config["calibration"]),
         config["single_label"],

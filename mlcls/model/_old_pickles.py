@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from mlcls._checks import checked_class_names
 from mlcls.backbone import SIZE_NOTE, Backbone
 from mlcls.backbone.depth import has_attention
 from mlcls.backbone.saving import restore_sizes
@@ -106,11 +107,13 @@ def _repair_classifier(model: Classifier) -> None:
     if hasattr(model, "rules"):
         return
     model.rules = nn.Identity()
-    if "_decisions" in state:
-        holding = judged_as_before(state["_decisions"].tuned_on, model)
-        model._decisions = replace(model._decisions, tuned_on={}).declared_for(model, holding)
+    if old := state.get("_decisions"):
+        names, holding = old.class_names, judged_as_before(old.tuned_on, model)
     else:
-        model._decisions = Decisions(names, cuts, fit, single_label).declared_for(model)
+        old = Decisions(None, cuts, fit, single_label)
+        holding = old.tuned
+    names = None if names is None else tuple(checked_class_names(names))
+    model._decisions = replace(old, class_names=names, tuned_on={}).declared_for(model, holding)
 
 
 def _repair_label_gcn(network: nn.Module) -> None:

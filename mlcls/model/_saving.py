@@ -26,7 +26,7 @@ from mlcls.inference import Decisions, Fingerprint, rules_of
 from mlcls.layers.label_rules import Indexed
 from mlcls.model._loading import rebuild_head
 from mlcls.model._transfer import count_classes
-from mlcls.model._weights import fill, make_ready, of_part, saved_state
+from mlcls.model._weights import ZeroStart, fill, make_ready, of_part, saved_state
 from mlcls.model._wrappers import eager_twin, uncompiled
 from mlcls.photos import Preprocessing
 from mlcls.storage import Json, Saved, Tensors, as_stored
@@ -159,7 +159,7 @@ def _head_config(
 
 
 def _filled(name: str, build: Callable[[], nn.Module], weights: Tensors) -> nn.Module:
-    with torch.device("cpu"):
+    with torch.device("cpu"), ZeroStart():
         part, saved = build().eval(), of_part(weights, name)
     make_ready(name, part, saved)
     fill(part, saved)

@@ -1,14 +1,32 @@
 """A module's tensors under the names that a save gives them, and filling a module from those."""
 
+from collections.abc import Callable
 from functools import reduce
 
 import torch
 from torch import Tensor, nn
+from torch.nn import init
+from torch.overrides import TorchFunctionMode
 
 from mlcls.backbone import SIZE_NOTE
 from mlcls.backbone.depth import plain_name
 from mlcls.backbone.probing import empty_caches
 from mlcls.storage import check_same
+
+
+class ZeroStart(TorchFunctionMode):
+    """Layers built here start at zero, since drawing what a save overwrites is half of a load."""
+
+    _DRAWS = (Tensor.normal_, Tensor.uniform_, init.normal_, init.uniform_, init.kaiming_uniform_)
+
+    def __torch_function__(
+        self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        weight = args[0] if args else kwargs.get("tensor")
+        if func in self._DRAWS and isinstance(weight, nn.Parameter):
+            return init.zeros_(weight)
+        return func(*args, **kwargs)
 
 
 def saved_state(module: nn.Module) -> dict[str, Tensor]:

@@ -147,4 +147,6 @@ def move_to_fake_cuda(module):
     for part in module.modules():
         for tensors in (part._parameters, part._buffers):
             tensors.update({k: on_fake_cuda(t) for k, t in tensors.items() if t is not None})
+        if "_apply" in vars(type(part)):  # as `LabelRules`, which moves its own tensors
+            part._apply(on_fake_cuda)
     return module

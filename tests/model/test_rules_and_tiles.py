@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
 
 from mlcls import Classifier, create_model
@@ -51,6 +52,14 @@ def test_predicting_applies_them_and_forward_does_not(model, photos, device):
     assert dict(model.predict(photos[:2], progress=False)[0]) == pytest.approx(probabilities)
     assert "outdoors" in named(model, photos, top_k=1)
     assert model.predict_logits([], progress=False).shape == (0, 5)
+
+
+def test_an_average_of_the_weights_keeps_them(model):
+    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9), use_buffers=True)
+    for _ in range(3):
+        average.update_parameters(model)
+    logits = torch.randn(4, 5)
+    assert average.module.half().rules(logits).equal(model.rules(logits))
 
 
 def test_without_rules_the_module_passes_logits_on():
