@@ -180,6 +180,22 @@ def test_two_passes_before_one_backward_in_ddp():
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, reference)))
 
 
+@pytest.mark.cuda
+def test_a_replayed_cuda_graph_notes_its_size():
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    model = new_model().cuda()
+    step = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    for side in (64, 64, 64, 64, OWN, 96):
+        step(images(side).cuda()).logits.sum().backward()
+        model.zero_grad()
+        assert other_size(model.backbone.training_size, (OWN, OWN)) == (
+            None if side == OWN else (side, side)
+        )
+        model.backbone.training_size.zero_()
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
 def test_gradients_of_each_image_by_torch_func():
     model, batch = new_model("test_vit"), images(32)
     weights = dict(model.named_parameters())
