@@ -302,7 +302,7 @@ class Backbone(nn.Module):
         if not self.training:  # or `forward` has done so
             self._note_training(images)
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         if prefix + SIZE_NOTE not in state:  # as before release 0.4, or in a part of a state dict
             self._rename_bare(state, prefix)
             has_weights = any(key.startswith(prefix) for key in state)
@@ -320,7 +320,7 @@ class Backbone(nn.Module):
 
     @property
     def _is_random(self) -> bool:
-        return bool(self.model._is_random)
+        return getattr(self.model, "_is_random", False)
 
     @property
     def _library(self) -> Library[Any]:

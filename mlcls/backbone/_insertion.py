@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from timm.models import get_model_input_config
@@ -39,7 +39,7 @@ def insert_fused_attention(model: Model, *, gate: Gate = "2sigmoid") -> Model:
     """
     if inserted_attention(model):
         raise ValueError("expected a model without fused attention, but it is already inserted")
-    trunk: Any = getattr(model, "backbone", model)
+    trunk: nn.Module = getattr(model, "backbone", model)
     widths = _convolutions(trunk) and (_residual_widths(trunk) or _stage_widths(trunk))
     if not widths:
         raise ValueError(

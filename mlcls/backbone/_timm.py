@@ -139,7 +139,7 @@ def preprocessing(model: TimmModel) -> dict[str, Any]:
     return resolve_model_data_config(model) | {"input_size": size}
 
 
-def has_fixed_size(model: TimmModel) -> bool:
+def has_fixed_size(model: nn.Module) -> bool:
     return get_model_input_config(model)["fixed_input_size"]
 
 
@@ -280,7 +280,7 @@ def rebuild(name: str, options: dict[str, Any], preprocessing: dict[str, Any]) -
     if refused:
         raise ValueError(f"expected only options of the architecture, got {', '.join(refused)}")
     overlay = {"mean": tuple(preprocessing["mean"]), "std": tuple(preprocessing["std"])}
-    model: Any = timm.create_model(name, num_classes=0, pretrained_cfg_overlay=overlay, **options)
+    model = timm.create_model(name, num_classes=0, pretrained_cfg_overlay=overlay, **options)
     built_for, size = get_model_input_config(model)["input_size"], preprocessing["input_size"]
     if has_fixed_size(model) and list(built_for[1:]) != list(size[1:]):
         raise ValueError(f"expected the model's own input_size, {list(built_for)}, got {size}")

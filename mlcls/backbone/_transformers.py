@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -92,7 +92,7 @@ def create(name: str, pretrained: bool, size: Size | None, options: dict[str, An
         )
     config.update(changes)
     if pretrained:
-        model = load(cls, name, config=config, **source, **weights)
+        model = _load(cls, name, config=config, **source, **weights)
     else:
         model = cls._from_config(config, **weights)
     model.preprocessing = _published_preprocessing(
@@ -101,13 +101,13 @@ def create(name: str, pretrained: bool, size: Size | None, options: dict[str, An
     return _prepared(model)
 
 
-def load(cls: type[PreTrainedModel], name: str, **options: Any) -> Any:
+def _load(cls: type[Model], name: str, **options: Any) -> Model:
     """`from_pretrained`, which needs every weight and does not list those of other towers."""
     with quiet_loading():
-        loaded: Any = cls.from_pretrained(
+        loaded = cls.from_pretrained(
             name, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
-    model, report = loaded
+    model, report = cast("tuple[Model, dict[str, Any]]", loaded)
     unread = ("pooler.", "embeddings.mask_token")
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unread)):
         raise ValueError(f"expected weights for every layer, but {name} lacks {missing[:5]}")
@@ -227,8 +227,9 @@ def describe(model: Model) -> tuple[str, dict[str, Any]]:
 def rebuild(name: str, options: dict[str, Any], preprocessing: dict[str, Any]) -> nn.Module:
     """Keys that choose code, such as kernels, go unread."""
     cls = _model_class(name.removeprefix(PREFIX))
-    known = {*_architecture(cls.config_class()), "vision_use_head"}
-    config = cls.config_class(**{key: value for key, value in options.items() if key in known})
+    config_class = cast("type[PreTrainedConfig]", cls.config_class)
+    known = {*_architecture(config_class()), "vision_use_head"}
+    config = config_class(**{key: value for key, value in options.items() if key in known})
     model = cls(config)
     model.preprocessing = preprocessing
     return _prepared(model)
@@ -245,7 +246,7 @@ def _package() -> ModuleType:
     return transformers
 
 
-def _model_class(model_type: str) -> Any:
+def _model_class(model_type: str) -> type[Model]:
     if model_type == "siglip2_vision_model":
         raise ValueError(
             "expected a SigLIP 2 of a fixed resolution, such as google/siglip2-base-patch16-256, "

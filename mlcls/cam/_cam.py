@@ -156,8 +156,8 @@ class CAM(nn.Module):
                 "drop_rate=0 (torchvision: dropout=0 and aux_logits=False), or use "
                 "mlcls.create_model(..., dropout=...)"
             )
-        patch_drop = getattr(self.model, "patch_drop", None)
-        if self.model.training and getattr(patch_drop, "prob", 0):
+        patch_drop_rate = getattr(getattr(self.model, "patch_drop", None), "prob", 0)
+        if self.model.training and patch_drop_rate:
             raise RuntimeError(
                 "expected patch_drop_rate=0 in training mode: dropped patches leave holes in maps"
             )
