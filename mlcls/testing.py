@@ -392,9 +392,9 @@ def _moves_maps_with_images(transform: ViewTransform, images: Tensor, maps: Tens
     # An image that holds each pixel's own position shows where the transform took it from.
     y, x = (torch.linspace(0, 1, side, device=images.device) for side in images.shape[2:])
     places = torch.stack(torch.broadcast_tensors(y[:, None], x, x.new_ones(1))).expand_as(images)
-    small = F.adaptive_avg_pool2d(places, maps.shape[2:])
+    small = F.adaptive_avg_pool2d(places, (maps.shape[2], maps.shape[3]))
     moved = transform.on_maps(small)
-    seen = F.adaptive_avg_pool2d(transform(places.clone()), moved.shape[2:])
+    seen = F.adaptive_avg_pool2d(transform(places.clone()), (moved.shape[2], moved.shape[3]))
     shown = transform.mask(small)[:, 0] & ((seen[:, 2] - 1).abs() < 0.01)
     _require(shown.any(), "it changes the images' colours, or shows other regions than on maps")
     cells = (moved - seen).movedim(1, -1)[shown][:, :2].abs().mean(0) * x.new_tensor(maps.shape[2:])

@@ -3,6 +3,7 @@
 import importlib
 import io
 import json
+import os
 import re
 import subprocess
 import sys
@@ -208,7 +209,7 @@ def test_demo_prints_metrics_and_draws(run, tmp_path):
 )
 def test_examples_run_under_torchrun(root, script, words, result, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("PYTHONPATH", str(EXAMPLES.parent))
+    monkeypatch.setenv("PYTHONPATH", str(EXAMPLES.parent), prepend=os.pathsep)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     command = [*torchrun, "--local-addr=127.0.0.1", EXAMPLES / f"{script}.py", *words]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
