@@ -22,6 +22,14 @@ SIGLIP = "transformers:google/siglip2-base-patch16-224"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SIZES, DRAWS = (16, 32, 64, 256), 3
 
+# Of PA-100K's attributes, exactly one of each group holds.
+GROUPS = [
+    ["AgeOver60", "Age18-60", "AgeLess18"],
+    ["Front", "Side", "Back"],
+    ["ShortSleeve", "LongSleeve"],
+    ["Trousers", "Shorts", "Skirt&Dress"],
+]
+
 # Twenty classes of COCO, model-translated, after a template in that language.
 LANGUAGES = {
     "English": "a photo of a {}.|airplane|baseball bat|bench|book|bus|cat|couch|dog|fork|giraffe|"
@@ -139,7 +147,19 @@ def tables(options: argparse.Namespace) -> Iterator[str]:
     yield _table(f"mAP / untuned OF1, means of {DRAWS} draws", columns, rows)
     rows = [[title, *(_cell(gain, "+") for gain in gains)] for title, gains in worst.items()]
     yield _table("The least gain of any draw", columns, rows)
+    yield with_rules(sets[2])
     yield languages(sets[0])
+
+
+def with_rules(people: Images) -> str:
+    names = [name for group in GROUPS for name in group]
+    classes = [people.names.index(name) for name in names]
+    rules = mlcls.layers.LabelRules(names, one_of=GROUPS)
+    logits = people.logits(people.untrained.head, people.test)[:, classes]
+    ruled = people.scores(rules(logits), classes)
+    ruled[1] = people.scores(rules.decide(rules(logits)).float() - 0.5, classes)[1]
+    row = [_cell(people.scores(logits, classes)), _cell(ruled)]
+    return _table("Four groups of PA-100K, mAP / untuned OF1", ["No rules", "`one_of`"], [row])
 
 
 def languages(coco: Images) -> str:

@@ -181,10 +181,16 @@ def _pool(maps: Tensor) -> Tensor:
     return log_mean_exp(maps.flatten(2), _TEMPERATURE)
 
 
-def check_can_read_names(
-    encoder: Encoder, pretrained: bool | None, names: object, download: Options, options: Options
-) -> None:
-    """The arguments of `create_model`, before any weights are fetched."""
+def options_for_names(
+    encoder: Encoder,
+    names: Sequence[str] | None,
+    prompts: Prompts,
+    *,
+    pretrained: bool | None,
+    download: Options,
+    options: Options,
+) -> Options:
+    """What the text tower adds to the `options` of a new head. Checks come before the download."""
     if names is None:
         raise ValueError(_NEEDS_NAMES)
     check_text_tower(encoder, **download)
@@ -194,12 +200,6 @@ def check_can_read_names(
         )
     if given := sorted(options.keys() & {"label_vectors", "reference", "projection", "source"}):
         raise TypeError(f"expected the text tower to give {given}; change the wording with prompts")
-
-
-def options_for_names(
-    encoder: Encoder, names: Sequence[str], prompts: Prompts, download: Options
-) -> Options:
-    """The options of a new head, from the backbone's text tower."""
     wording = Wording.parse(prompts, names)
     wording.refuse_negations(names)
     tower = TextTower(encoder, **download)

@@ -10,7 +10,7 @@ from mlcls._checks import check_sizes, checked_class_names
 from mlcls.backbone import DOWNLOAD_OPTIONS, Backbone, insert_fused_attention
 from mlcls.backbone.saving import backbone_for
 from mlcls.heads.registry import create_head, registration
-from mlcls.heads.text_match import check_can_read_names, options_for_names
+from mlcls.heads.text_match import options_for_names
 from mlcls.inference import Decisions
 from mlcls.layers.label_rules import Implies, LabelRules, OneOf
 from mlcls.model._classifier import Classifier
@@ -74,9 +74,7 @@ def create_model(
     kind.check_options(head_kwargs)
     download = {key: backbone_kwargs[key] for key in backbone_kwargs.keys() & DOWNLOAD_OPTIONS}
     reads = kind.backbone_options(head_kwargs)
-    if reads["text_space"]:
-        check_can_read_names(backbone, pretrained, class_names, download, head_kwargs)
-    elif prompts is not None:
+    if prompts is not None and not reads["text_space"]:
         raise TypeError(
             f"expected prompts for text_match only, got them for {kind.name}; a head that has "
             "label_vectors takes mlcls.labels.text_vectors(class_names, encoder, prompts=...)"
@@ -96,13 +94,20 @@ def create_model(
             'head="linear" reads what the backbone pools',
             stacklevel=2,
         )
+    if reads["text_space"]:
+        head_kwargs |= options_for_names(
+            backbone,
+            class_names,
+            prompts,
+            pretrained=pretrained,
+            download=download,
+            options=head_kwargs,
+        )
     trunk = backbone_for(
         backbone, reads, pretrained=pretrained, img_size=img_size, **backbone_kwargs
     )
     if fused_attention:
         insert_fused_attention(trunk)
-    if reads["text_space"] and class_names is not None:
-        head_kwargs |= options_for_names(backbone, class_names, prompts, download)
     built_head = create_head(head, trunk.channels, num_classes, **head_kwargs)
     built_head.to(weight := next(trunk.parameters()))
     model = Classifier(trunk, built_head, class_names=class_names, single_label=single_label)

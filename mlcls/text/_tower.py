@@ -78,9 +78,9 @@ def check_text_tower(encoder: Encoder, **options: Any) -> None:
         what = type(encoder).__name__ if isinstance(encoder, nn.Module) else encoder
         raise ValueError(
             "expected a whole SigLIP, SigLIP 2 of a fixed resolution (not NaFlex) or CLIP of "
-            "transformers, such as "
-            f"'{_PREFIX}google/siglip2-base-patch16-224', but {what} has no text tower that "
-            "can be used; without one, choose a head that learns from labels, such as 'lse_pool'"
+            f"transformers, such as '{_PREFIX}google/siglip2-base-patch16-224', but {what} has no "
+            "text tower that can be used; without one, choose a head that learns from labels, "
+            "such as 'lse_pool'"
         )
 
 
@@ -151,7 +151,7 @@ class TextTower:
         if hurry and _has_bfloat16(weight.device):
             precision = torch.autocast(weight.device.type, torch.bfloat16)
         # SigLIP was trained on padded text without a mask, and does much of its work in the
-        # padding: vectors from a quarter of it have little in common with the true ones.
+        # padding, so none of that can be left out.
         padding = "max_length" if self.model.config.model_type == "siglip" else "longest"
         padded = {"padding": padding, "padding_side": "right", "return_tensors": "pt"}
         rows, step = [], 256 if weight.is_cuda else 16
