@@ -66,7 +66,9 @@ def names_from(arguments: list[str]) -> list[str]:
             names += _names_in(Path(text).expanduser())
         else:
             names += text.split(",") if is_alone else [text]
-    return [name for text in names if (name := text.strip().strip(", "))]
+    if not (names := [name for text in names if (name := text.strip().strip(", "))]):
+        raise ValueError(f"expected names after --names, got {arguments}")
+    return names
 
 
 def _names_in(file: Path) -> list[str]:

@@ -306,6 +306,7 @@ def test_a_replaced_image_is_reported_until_its_row_is_deleted(run, model, capsy
         ("model photos --names dog", "expected a backbone"),
         ("model photos --prompts {}", "only with --names"),
         ("photos --names dog --prompts {'dog'", "expected --prompts"),
+        ("photos --names ,", "expected names"),
         ("model nowhere", "a folder of images"),
         ("model model", "expected images"),
         ("photos photos", "config.json"),
@@ -371,7 +372,7 @@ def test_a_killed_run_that_two_ranks_finish_equals_one_process(tmp_path, run):
         "command.main()"
     )
     arguments = ["tag", "model", "photos"]
-    root = str(Path(mlcls.__file__).parents[1])
+    root = os.pathsep.join([str(Path(mlcls.__file__).parents[1]), os.getenv("PYTHONPATH", "")])
     options = {"env": {**os.environ, "PYTHONPATH": root, "OMP_NUM_THREADS": "1"}, "timeout": 600}
     process = subprocess.run([sys.executable, "-c", killed_in_a_write, *arguments], **options)
     assert process.returncode == -signal.SIGKILL
