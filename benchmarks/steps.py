@@ -35,7 +35,7 @@ def build(name: str, backbone: str) -> nn.Module:
     if name == "fused-compiled":
         for layer in trunk.modules():
             if isinstance(layer, mlcls.layers.FusedAttention):
-                layer.compile()
+                layer.compile(dynamic=False)
     return mlcls.Classifier(trunk, mlcls.create_head(head, trunk.channels, CLASSES))
 
 

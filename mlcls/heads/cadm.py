@@ -10,7 +10,7 @@ from mlcls._precision import at_least_float32
 from mlcls.heads.registry import register_head
 from mlcls.layers import ClassActivationMap
 from mlcls.layers.classifier import Prior, prior_bias
-from mlcls.layers.maps import output_maps, score_positions
+from mlcls.layers.maps import max_positions, output_maps, score_positions
 
 
 class CADMOutput(NamedTuple):
@@ -88,8 +88,8 @@ class CADMHead(nn.Module):
         check_features(features, self.class_maps.channels)
         dropped = self.dropout(features)
         maps = self.class_maps(dropped)
-        pooled_logits = F.linear(dropped.amax(dim=(2, 3)), self.class_maps.weight)
-        logits = (pooled_logits + maps.amax(dim=(2, 3))) / 2 + self.bias
+        pooled_logits = F.linear(max_positions(dropped), self.class_maps.weight)
+        logits = (pooled_logits + max_positions(maps)) / 2 + self.bias
 
         resampled = F.interpolate(maps, (self.grid, self.grid), mode="bilinear")
         label_vectors = F.normalize(at_least_float32(self.embed(resampled.flatten(2))), dim=-1)

@@ -99,7 +99,7 @@ class CSRAHead(nn.Module):
         check_features(features, self.in_channels)
         scores = self._score(self.dropout(features), self.weight)
         summed = scores.sum(dim=1)
-        residual = _attend(scores.flatten(3), self.temperatures)
+        residual = _attend(scores.flatten(3).contiguous(), self.temperatures)
         logits = mean_positions(summed).add(residual, alpha=self.residual_weight) + self.bias
         maps = output_maps(
             self, self._sum, features, self.weight, reuse=summed, with_maps=with_maps

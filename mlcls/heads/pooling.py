@@ -9,7 +9,7 @@ from mlcls._checks import check_features
 from mlcls.heads.registry import register_head
 from mlcls.layers import ClassActivationMap
 from mlcls.layers.classifier import Prior, prior_bias
-from mlcls.layers.maps import mean_positions
+from mlcls.layers.maps import max_positions, mean_positions
 
 _CLASS_AXES = {"class_maps.weight": 0, "bias": 0}
 
@@ -96,4 +96,4 @@ class MaxPoolHead(_PoolingHead):
     independent_classes = True
 
     def _pool(self, features: Tensor) -> Tensor:
-        return features.amax(dim=(2, 3))
+        return max_positions(features)

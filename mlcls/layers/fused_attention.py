@@ -70,16 +70,14 @@ class FusedAttention(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         check_features(features, self.channels)
-        size = features.shape[2:]
         flat, mean, peak = _with_mean_and_max(features.flatten(2), dim=2)
         # κ is linear, so one convolution serves both the mean and the maximum.
         channel_scores = F.conv1d((mean + peak).mT, self.channel_kernel, padding="same")
-        flat = flat * self._gate(channel_scores.mT)
+        features = flat.view_as(features) * self._gate(channel_scores.mT[..., None])
 
-        flat, mean, peak = _with_mean_and_max(flat, dim=1)
-        pooled = torch.cat([peak, mean], dim=1).unflatten(2, size)
-        spatial_scores = F.conv2d(pooled, self.spatial_kernel, padding=3)
-        return flat.unflatten(2, size) * self._gate(spatial_scores)
+        features, mean, peak = _with_mean_and_max(features, dim=1)
+        spatial_scores = F.conv2d(torch.cat([peak, mean], dim=1), self.spatial_kernel, padding=3)
+        return features * self._gate(spatial_scores)
 
     def extra_repr(self) -> str:
         return f"{self.channels}, gate={self.gate!r}"
