@@ -115,7 +115,7 @@ class CSRAHead(nn.Module):
         if self.unit_weights:
             # Dividing the scores by ‖w‖ spares a normalised copy of the weights.
             scores = scores / at_least_float32(weight).norm(dim=1).clamp_min(1e-12)[:, None, None]
-        return scores.unflatten(1, (-1, self.num_classes))
+        return torch.unflatten(scores, 1, (-1, self.num_classes))
 
 
 def _attend(scores: Tensor, temperatures: Sequence[float]) -> Tensor:

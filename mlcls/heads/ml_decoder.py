@@ -133,7 +133,7 @@ class MLDecoderHead(nn.Module):
         """Where each class's query looks, as (B, K, H, W) maps that sum to 1."""
         attention = self.layer.attention(self._queries(label_vectors), self._tokens(features))
         attention = self._drop_padding(attention.repeat_interleave(self.group_size, dim=1))
-        return attention.unflatten(2, features.shape[2:])
+        return torch.unflatten(attention, 2, features.shape[2:])
 
     def _tokens(self, features: Tensor) -> Tensor:
         check_features(features, self.in_channels)

@@ -105,7 +105,7 @@ class Query2LabelHead(nn.Module):
         last = self.decoder[-1]
         assert isinstance(last, CrossAttention)
         attention = last.attention(state + self.queries, tokens + positions)
-        return attention.unflatten(2, features.shape[2:])
+        return torch.unflatten(attention, 2, features.shape[2:])
 
     def _encode(self, features: Tensor) -> tuple[Tensor, Tensor]:
         check_features(features, self.in_channels)

@@ -112,5 +112,7 @@ class BilinearAttentionPool(nn.Module):
             pooled = pool_positions(
                 at_least_float32(features), attention.flatten(-2).flatten(1, -2)
             )
-            pooled = pooled.unflatten(1, attention.shape[1:-2]).flatten(-2) / (height * width)
+            pooled = torch.unflatten(pooled, 1, attention.shape[1:-2]).flatten(-2) / (
+                height * width
+            )
             return F.normalize(pooled.detach().sign() * (pooled.abs() + 1e-6).sqrt(), dim=-1)

@@ -66,7 +66,7 @@ def score_positions(features: Tensor, weight: Tensor, bias: Tensor | None = None
     # Faster, as it never reorders the features, but it holds a (B, K, D) gradient.
     maps = torch.bmm(weight.expand(features.shape[0], -1, -1), features.flatten(2))
     maps = maps if bias is None else maps + bias[:, None].to(maps.dtype)
-    return maps.unflatten(2, features.shape[2:])
+    return torch.unflatten(maps, 2, features.shape[2:])
 
 
 def pool_positions(features: Tensor, attention: Tensor) -> Tensor:
