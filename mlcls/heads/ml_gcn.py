@@ -12,7 +12,7 @@ from mlcls.labels import normalize_graph, reweight_graph, threshold_graph
 from mlcls.labels.graphs import check_num_nodes, private_graph, private_label_vectors
 from mlcls.layers import GraphConv
 from mlcls.layers.classifier import Prior, prior_bias
-from mlcls.layers.maps import output_maps, score_positions
+from mlcls.layers.maps import max_positions, output_maps, score_positions
 
 _LEARNT_VECTOR_SIZE = 300
 
@@ -118,6 +118,6 @@ class MLGCNHead(nn.Module):
     def forward(self, features: Tensor, *, with_maps: bool = True) -> MLGCNOutput:
         check_features(features, self.in_channels)
         classifiers = self.label_gcn()
-        logits = F.linear(self.dropout(features.amax(dim=(2, 3))), classifiers, self.bias)
+        logits = F.linear(self.dropout(max_positions(features)), classifiers, self.bias)
         maps = output_maps(self, score_positions, features, classifiers, with_maps=with_maps)
         return MLGCNOutput(logits, maps)

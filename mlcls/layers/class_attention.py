@@ -79,7 +79,7 @@ class LabelGuidedAttention(nn.Module):
         check_shape("label_vectors", label_vectors, "K", self.project.out_channels)
         projected = self.project(features).movedim(1, -1)
         attention = _cosines(projected.flatten(0, 2), label_vectors).relu()
-        attention = attention.unflatten(0, projected.shape[:3]).movedim(-1, 1)
+        attention = torch.unflatten(attention, 0, projected.shape[:3]).movedim(-1, 1)
         alpha = at_least_float32(attention.flatten(2))
         total = F.threshold(alpha.sum(dim=-1, keepdim=True), _FLOOR, _FLOOR)
         return pool_positions(features, alpha / total), attention

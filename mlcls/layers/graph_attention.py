@@ -88,7 +88,7 @@ class GraphAttention(nn.Module):
         messages = self._split_heads(self.transform(nodes)).contiguous()
 
         if self.receiver_transform is None:
-            halves = (self.score @ messages.flatten(1, 2).mT).unflatten(2, nodes.shape[:2])
+            halves = torch.unflatten(self.score @ messages.flatten(1, 2).mT, 2, nodes.shape[:2])
             as_receiver, as_sender = halves.unbind(dim=1)
             scores = F.leaky_relu(as_receiver[..., :, None] + as_sender[..., None, :], _SLOPE)
         else:
