@@ -25,8 +25,6 @@ from mlcls.model._classifier import Classifier
 from mlcls.model._old_decisions import judged_as_before
 from mlcls.photos import Preprocessing
 
-State = dict[str, Any]
-
 # A "module:name" or a whole "module" that pickles mention, and where it is now.
 _MOVED = {
     "mlcls._insertion:_attend": "mlcls.backbone._insertion:_attend",
@@ -71,10 +69,6 @@ _ADDED: dict[str, dict[str, object]] = {
     "mlcls.photos:ReadPhoto": {"value_range": None},
     "mlcls.transforms:Scale": {"multiple_of": 1},
 }
-
-# Attributes, parameters, buffers and submodules as {old: new}, where None drops one. This serves
-# state dicts too.
-_RENAMED: dict[str, dict[str, str | None]] = {}
 
 
 def _repair_backbone(backbone: Backbone) -> None:
@@ -140,18 +134,15 @@ def keep_them_loading() -> None:
             setattr(sys.modules.setdefault(module, ModuleType(module)), name, resolve_name(new))
         else:
             sys.modules[module] = resolve_name(new)
-    for name in {*_ADDED, *_RENAMED, *_REPAIRS}:
+    for name in {*_ADDED, *_REPAIRS}:
         _upgrade_when_unpickled(name)
-    for name, renamed in _RENAMED.items():
-        if issubclass(cls := resolve_name(name), nn.Module):
-            _rename_when_loading(cls, renamed)
 
 
 def _upgrade_when_unpickled(name: str) -> None:
     cls = resolve_name(name)
     own = vars(cls).get("__setstate__")
 
-    def set_state(instance: Any, state: State) -> None:
+    def set_state(instance: Any, state: dict[str, Any]) -> None:
         if own:
             own(instance, state)
         else:
@@ -164,29 +155,9 @@ def _upgrade_when_unpickled(name: str) -> None:
 def _upgrade(instance: object, name: str) -> None:
     state = vars(instance)
     stores = [state, *(state.get(kind, {}) for kind in ("_parameters", "_buffers", "_modules"))]
-    for old, new in _RENAMED.get(name, {}).items():
-        for store in (store for store in stores if old in store):
-            items = [(new if key == old else key, value) for key, value in store.items()]
-            store.clear()  # The order stays, since an optimiser's state goes by it.
-            store.update((key, value) for key, value in items if key)
     for key, value in _ADDED.get(name, {}).items():
         if not any(key in store for store in stores):
             assign = setattr if isinstance(instance, nn.Module) else object.__setattr__
             assign(instance, key, value(instance) if callable(value) else copy(value))
     if name in _REPAIRS:
         _REPAIRS[name](instance)
-
-
-def _rename_when_loading(cls: Any, renamed: dict[str, str | None]) -> None:
-    inherited = cls._load_from_state_dict
-
-    def load(module: nn.Module, weights: State, prefix: str, *rest: Any) -> None:
-        for key in [key for key in weights if key.startswith(prefix)]:
-            first, dot, others = key.removeprefix(prefix).partition(".")
-            if first in renamed:
-                value = weights.pop(key)
-                if new := renamed[first]:
-                    weights[prefix + new + dot + others] = value
-        inherited(module, weights, prefix, *rest)
-
-    cls._load_from_state_dict = load

@@ -15,7 +15,7 @@ from mlcls.storage import check_same
 
 
 class ZeroStart(TorchFunctionMode):
-    """Layers built here start at zero, since drawing what a save overwrites is half of a load."""
+    """Layers built here start at zero, since drawing weights that a save overwrites is slow."""
 
     _DRAWS = (Tensor.normal_, Tensor.uniform_, init.normal_, init.uniform_, init.kaiming_uniform_)
 

@@ -71,7 +71,7 @@ def test_a_head_class_needs_no_name_and_loads_into_a_given_module(tmp_path):
 
     model = create_model("test_resnet", Head, class_names=["cat", "dog"], bias=False).eval()
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="is a Head.*head=module"):
+    with pytest.raises(ValueError, match=r"is a Head.*head=module"):
         Classifier.from_pretrained(tmp_path)
     loaded = Classifier.from_pretrained(tmp_path, head=Head(96, 2, bias=False))
     assert torch.equal(loaded(images := torch.randn(2, 3, 32, 32)), model(images))
