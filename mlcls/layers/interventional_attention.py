@@ -112,7 +112,6 @@ class BilinearAttentionPool(nn.Module):
             pooled = pool_positions(
                 at_least_float32(features), attention.flatten(-2).flatten(1, -2)
             )
-            pooled = torch.unflatten(pooled, 1, attention.shape[1:-2]).flatten(-2) / (
-                height * width
-            )
+            pooled = torch.unflatten(pooled, 1, attention.shape[1:-2]) / (height * width)
+            pooled = pooled.flatten(-2)
             return F.normalize(pooled.detach().sign() * (pooled.abs() + 1e-6).sqrt(), dim=-1)

@@ -72,7 +72,8 @@ def score_positions(features: Tensor, weight: Tensor, bias: Tensor | None = None
 def pool_positions(features: Tensor, attention: Tensor) -> Tensor:
     """Σ_n a[k,n]·x[n] for features (B, D, H, W) and attention (B, K, H·W), as (B, K, D)."""
     flat, attention = features.flatten(2), attention.to(features.dtype)
-    if _is_channels_last(features):
+    # On a CPU, torch 2.11's Inductor gets a softmax's backward wrong behind the other form.
+    if _is_channels_last(features) or torch.compiler.is_compiling():
         return torch.bmm(attention, flat.mT)
     return torch.bmm(flat, attention.mT).mT
 

@@ -40,7 +40,7 @@ def test_compiles_whole_and_once_for_all_batch_sizes(case, device):
 
 
 def test_inductor_gives_the_eager_gradients(device):
-    # In float64, since the rounding of float32 differs too much from one processor to the next.
+    # In float64, so that a small wrong term cannot hide in the rounding.
     head = mlcls.create_head("add_gcn", CHANNELS, 5, width=8, dropout=0).to(device, torch.float64)
     criterion = mlcls.losses.AsymmetricLoss(ignore_index=-1)
     features, target = features_for().to(device, float), torch.randint(-1, 2, (3, 5), device=device)
