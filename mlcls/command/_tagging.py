@@ -55,6 +55,8 @@ def _load(args: Namespace) -> mlcls.Classifier:
         import pillow_heif
 
         pillow_heif.register_heif_opener()
+    if has_gpu := torch.cuda.is_available():  # First, since names are read on the current GPU.
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     if args.names:
         repository = BACKBONE.removeprefix("transformers:")
         if args.model == BACKBONE and not try_to_load_from_cache(repository, "model.safetensors"):
@@ -67,9 +69,7 @@ def _load(args: Namespace) -> mlcls.Classifier:
     if args.tiles is not None:
         model.tiles = args.tiles
     model.eval().predict([], progress=False)  # It refuses thresholds that no longer hold.
-    if torch.cuda.is_available():
-        model.cuda(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    return model
+    return model.cuda() if has_gpu else model
 
 
 def _origin(model: mlcls.Classifier, args: Namespace) -> dict[str, object]:
