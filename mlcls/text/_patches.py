@@ -18,7 +18,7 @@ def in_text_space(model: nn.Module, images: Tensor) -> list[Tensor]:
         whole, patches = _clip(cast("CLIPVisionModel", model), images)
     else:
         raise ValueError(f"expected SigLIP or CLIP, which have a text tower, got {kind}")
-    size = cast("SiglipVisionModel | CLIPVisionModel", model).config.patch_size
+    size = cast("int", cast("SiglipVisionModel | CLIPVisionModel", model).config.patch_size)
     grid = images.shape[2] // size, images.shape[3] // size
     return [whole[:, :, None, None], patches.mT.unflatten(2, grid)]
 

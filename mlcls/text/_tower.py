@@ -114,7 +114,7 @@ class TextTower:
                 self.tokenizer = _transformers().AutoTokenizer.from_pretrained(self.name, **options)
         except ValueError as error:
             raise ValueError(f"expected a tokenizer beside {self.name}: {error}") from error
-        self.length = self.model.config.text_config.max_position_embeddings
+        self.length = self.model.config.get_text_config().max_position_embeddings
 
     def read(
         self, names: Sequence[str], wording: Wording, beside: Sequence[str] = ()
