@@ -123,7 +123,8 @@ def test_a_long_list_differs_by_rounding_only(towers):
     names = [f"kind {number}" for number in range(150)]
     exact = text_vectors(names, towers)
     assert_close(exact[-1], by_hand(towers, [template.format(names[-1]) for template in TEMPLATES]))
-    assert_close(text_vectors(names, towers.name_or_path), exact, atol=0.01, rtol=0)
+    cosines = (text_vectors(names, towers.name_or_path) * exact).sum(dim=1)
+    assert cosines.min() > 0.999
 
 
 def test_only_a_whole_model_has_a_text_tower(towers, tmp_path):
