@@ -31,42 +31,30 @@ validation:
 
 nav:
   - index.md
-  - tutorial.md
-  - From names to deployment:
-      - names.md
-      - tables.md
-      - metrics.md
-      - thresholds.md
-      - predicting.md
-      - photos.md
-      - saving.md
-      - deploying.md
-  - Training in your own loop:
-      - choosing.md
+  - Building and comparing methods:
+      - blocks.md
       - backbones.md
-      - fine-tuning.md
-      - imperfect-labels.md
+      - choosing.md
       - labels.md
-      - label-files.md
-      - transforms.md
-      - examples.md
-      - guarantees.md
-      - adding-a-head.md
-  - Seeing where a label is:
-      - cam.md
+      - fine-tuning.md
+      - fast-training.md
+      - metrics.md
       - localize.md
-      - figures.md
-  - troubleshooting.md
-  - Methods:
+  - The papers:
       - methods/attention-consistency.md
       - methods/cadm.md
       - methods/add-gcn.md
       - methods/mladg.md
       - methods/interventional.md
-      - methods/baselines.md
-  - Results:
-      - accuracy.md
-      - speed.md
+  - From names to a deployed tagger:
+      - tutorial.md
+      - names.md
+      - tables.md
+      - thresholds.md
+      - predicting.md
+      - saving.md
+  - results.md
+  - troubleshooting.md
   - API reference:
       - api/models.md
       - api/heads.md

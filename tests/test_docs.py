@@ -32,8 +32,8 @@ def test_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.setattr(timm, "create_model", without_download)
     monkeypatch.setattr(registry, "_HEADS", dict(registry._HEADS))
     monkeypatch.chdir(tmp_path)
-    if page.name == "README.md":  # Its reader brings a photo.
-        Image.new("RGB", (40, 30)).save("photo.jpg")
+    if page.name == "README.md":  # Its reader brings an image.
+        Image.new("RGB", (40, 30)).save("image.jpg")
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
     if SIGLIP in text:  # A folder of that name comes before the Hub.
         from tests.backbone.tiny_towers import save_tiny_towers
