@@ -1,16 +1,15 @@
 """Build the small data sets of the accuracy studies from the official downloads.
 
-    python -m benchmarks.subsets --out DIR --voc VOCdevkit --cub CUB_200_2011 --coco coco
+    python -m benchmarks.subsets --out DIR --voc VOCdevkit --coco coco
 
 Each source is an unpacked folder, and each is optional. Nothing is downloaded.
 
     DIR/VOCdevkit/VOC2007   2,000 + 500 photos of the official train list and 1,508 of val
-    DIR/cub20               all photos of 20 species, in the official split
     DIR/coco4k              the first 3,948 labelled photos of train2014, split 2,500 / 448 / 1,000
 
 The result follows the recipe of the subsets behind the manual's figures, but is no copy of them.
-CUB has the same photos in the same split. The random draws of VOC and the split of COCO were not
-recorded, so --seed makes new ones. COCO's labels come from the official annotations here, while
+The random draws of VOC and the split of COCO were not recorded, so --seed makes new ones.
+COCO's labels come from the official annotations here, while
 those subsets used lists with 2.4% fewer positives. Its photos are the first by id, which was not
 quite their order: about four in five are the same. Pixels differ slightly with the resampling.
 """
@@ -32,7 +31,6 @@ from mlcls.labels import multi_hot, stratified_split
 LONGER_SIDE = 320
 JPEG_QUALITY = 80
 VOC_SIZES = {"train": 2000, "val": 500, "test": 1508}
-CUB_SPECIES = {4, 9, 10, 11, 12, 13, 14, 15, 16, 19, 20, 21, 23, 26, 28, 29, 30, 31, 33, 34}
 COCO_SIZES = {"train": 2500, "val": 448, "test": 1000}
 COCO_SIDE = 256
 
@@ -105,17 +103,6 @@ def xml(**elements: object) -> str:
     return "".join(f"<{tag}>{content}</{tag}>" for tag, content in elements.items())
 
 
-def build_cub(source: Path, out: Path) -> None:
-    files, is_train = (
-        dict(line.split() for line in (source / name).read_text().splitlines() if line.strip())
-        for name in ("images.txt", "train_test_split.txt")
-    )
-    chosen = [id for id, file in files.items() if int(file.partition(".")[0]) in CUB_SPECIES]
-    for id in tqdm(chosen, "CUB"):
-        split = "train" if is_train[id] == "1" else "test"
-        shrink(source / "images" / files[id], out / split / files[id])
-
-
 def build_coco(source: Path, out: Path, seed: int) -> None:
     coco = json.loads((source / "annotations" / "instances_train2014.json").read_bytes())
     names = {category["id"]: category["name"] for category in coco["categories"]}
@@ -144,7 +131,6 @@ def main(arguments: list[str] | None = None) -> None:
     )
     parser.add_argument("--out", type=Path, required=True, help="the folder to build in")
     parser.add_argument("--voc", type=Path, help="holds VOC2007/, from VOCtrainval_06-Nov-2007.tar")
-    parser.add_argument("--cub", type=Path, help="holds images/ and images.txt")
     parser.add_argument("--coco", type=Path, help="holds train2014/ and annotations/")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(arguments)
@@ -152,7 +138,6 @@ def main(arguments: list[str] | None = None) -> None:
     voc = args.voc and args.voc / "VOC2007"
     recipes = [
         (partial(build_voc, seed=args.seed), voc, "ImageSets/Main/val.txt", "VOCdevkit/VOC2007"),
-        (build_cub, args.cub, "train_test_split.txt", "cub20"),
         (
             partial(build_coco, seed=args.seed),
             args.coco,
@@ -162,7 +147,7 @@ def main(arguments: list[str] | None = None) -> None:
     ]
     recipes = [recipe for recipe in recipes if recipe[1]]
     if not recipes:
-        parser.error("expected at least one of --voc, --cub and --coco")
+        parser.error("expected at least one of --voc and --coco")
     for _, source, needed, folder in recipes:
         if not (source / needed).is_file():
             parser.error(f"expected {source / needed}; pass the unpacked download")

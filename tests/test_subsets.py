@@ -4,7 +4,7 @@ import json
 
 import pytest
 from PIL import Image
-from torchvision.datasets import ImageFolder, VOCDetection
+from torchvision.datasets import VOCDetection
 
 from benchmarks import subsets
 from mlcls.labels import read_table
@@ -53,20 +53,6 @@ def test_voc(tmp_path, monkeypatch):
     with pytest.raises(SystemExit):
         subsets.main(["--out", str(tmp_path), "--voc", str(source.parent)])
     assert Image.open(source / "JPEGImages/01.jpg").size == (640, 400)
-
-
-def test_cub(tmp_path):
-    files = ["001.Albatross/a.jpg", "004.Ani/b.jpg", "004.Ani/c.jpg", "034.Finch/d.jpg"]
-    save(tmp_path / "images.txt", "".join(f"{i} {file}\n" for i, file in enumerate(files)))
-    save(tmp_path / "train_test_split.txt", "0 1\n1 1\n2 0\n3 1\n")
-    for file in files:
-        save(tmp_path / "images" / file, Image.new("L", (100, 200)))
-    subsets.main(["--out", str(tmp_path), "--cub", str(tmp_path)])
-
-    train, test = (ImageFolder(tmp_path / "cub20" / split) for split in ["train", "test"])
-    assert (train.classes, len(train)) == (["004.Ani", "034.Finch"], 2)
-    assert test.samples[0][0].endswith("c.jpg")
-    assert test[0][0].size == (100, 200)
 
 
 def test_coco(tmp_path, monkeypatch):

@@ -13,7 +13,6 @@ from benchmarks.accuracy import (
     imperfect_labels,
     localization,
     names,
-    readings,
 )
 from examples.recipes.learning_rates import DINOV2, RESNET
 
@@ -22,7 +21,6 @@ STUDIES = {
     "frozen": (frozen_heads.tables, ["coco", "ucmerced", "pa100k"]),
     "graphs": (graph_heads.tables, ["coco"]),
     "own-head": (graph_heads.own_head_tables, ["coco"]),
-    "readings": (readings.tables, ["ucmerced"]),
     "imperfect": (imperfect_labels.tables, ["coco"]),
     "names": (names.tables, ["coco", "ucmerced", "pa100k"]),
     "localization": (localization.tables, ["VOCdevkit"]),

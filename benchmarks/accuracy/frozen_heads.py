@@ -27,7 +27,7 @@ from examples.recipes.learning_rates import DINOV2, MULTI_LABEL, RESNET, UNMEASU
 from examples.recipes.multilabel import hide_labels, label_options, multilabel_parser
 from examples.recipes.photos import read_tagged
 from examples.recipes.processes import DEVICE
-from examples.recipes.steps import LOSSES, PlainStep, create_loss
+from examples.recipes.steps import LOSSES, create_loss
 
 MAIN_HEADS = ["avg_pool", "lse_pool", "cadm", "add_gcn", "mladg"]
 OTHER_DATA = ["ucmerced", "pa100k"]
@@ -44,7 +44,6 @@ class Row:
     head: str
     options: dict[str, Any] = field(default_factory=dict)
     loss: str = "bce"
-    correlation_weight: float = 0.0
     graph_weight: float = 0.5
     with_mean_patch: bool = False
     hidden_as: str | None = None
@@ -146,9 +145,6 @@ class Study:
         criterion = create_loss(row.loss, train.targets)
 
         def step(head: nn.Module, features: Inputs, target: Tensor, epoch: int) -> Tensor:
-            if row.correlation_weight:
-                both = PlainStep(criterion, row.correlation_weight)
-                return both(head, features, target)
             return criterion(logits_of(head, features), target)
 
         return mlcls.create_head(row.head, train.channels, len(self.names), **options), step

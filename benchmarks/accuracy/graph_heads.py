@@ -65,7 +65,6 @@ def mladg_tables(study: Study) -> Iterator[str]:
     whole = default_row("mladg")
     without = variant("mladg", map_logits=False), bare()
     yield ablation_table(study, "MLADG's class maps", whole, *without)
-    yield readings_table(study, whole, bare())
     first = bare(multi_level=False, class_attention=False)
     parts = first, bare(label_guided=False), bare(dynamic_graph=False)
     yield ablation_table(study, "MLADG's parts", bare(), *parts)

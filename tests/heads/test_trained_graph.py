@@ -4,12 +4,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks.accuracy.readings import partner_auc, variation
+from benchmarks.accuracy.readings import partner_auc
 from mlcls import create_head
 from mlcls.heads import select_classes
 from mlcls.metrics import mean_average_precision
 
 CLASSES, CHANNELS = 10, 16
+
+
+def variation(graphs):
+    """How far an image's edges lie from their mean over images, as a share of that mean."""
+    return float((graphs - graphs.mean(dim=0)).abs().mean() / graphs.abs().mean())
 
 
 def scenes(count):
