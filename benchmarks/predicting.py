@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 import mlcls
 from benchmarks.measure import DEVICES, Work, describe, interleaved_seconds, table_head, table_row
-from mlcls.backbone.trunks import settled_preprocessing
+from mlcls.backbone import settled_preprocessing
 
 CPU, DEVICE = DEVICES[0], DEVICES[-1]
 Rows = Iterator[list[str]]

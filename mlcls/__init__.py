@@ -17,7 +17,7 @@ from mlcls.cam import CAM
 from mlcls.heads import create_head, list_heads, register_head
 from mlcls.model import Classifier, create_model, insert_fused_attention
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "CAM",

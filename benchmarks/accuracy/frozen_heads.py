@@ -44,7 +44,6 @@ class Row:
     head: str
     options: dict[str, Any] = field(default_factory=dict)
     loss: str = "bce"
-    graph_weight: float = 0.5
     with_mean_patch: bool = False
     hidden_as: str | None = None
     epochs: int = 8
@@ -137,7 +136,6 @@ class Study:
 
     def build(self, row: Row, train: EncodedSplit) -> tuple[nn.Module, HeadStep]:
         args = settings(multilabel_parser(None), "--head", row.head)
-        args.graph_weight = row.graph_weight
         if self.data == self.options.coco:  # The files hold COCO's labels.
             args.vectors = self.options.vectors if row.head in ("mladg", "ml_gcn") else None
             args.conceptnet = self.options.conceptnet if row.head == "mladg" else None

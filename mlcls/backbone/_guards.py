@@ -5,8 +5,8 @@ from collections.abc import Callable
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from mlcls.backbone.depth import adapter_parameters, is_adapted
-from mlcls.backbone.probing import parameters_behind, probing, tracing
+from mlcls.backbone._depth import adapter_parameters, is_adapted
+from mlcls.backbone._probing import parameters_behind, probing, tracing
 
 
 def mark_as_random(model: nn.Module, is_random: bool) -> None:

@@ -5,8 +5,8 @@ from typing import Any, Protocol, TypeVar
 
 from torch import Tensor, nn
 
+from mlcls.backbone._depth import Depths
 from mlcls.backbone._sizes import Size
-from mlcls.backbone.depth import Depths
 
 Model = TypeVar("Model", contravariant=True)
 Options = dict[str, Any]

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor, nn
 
-from mlcls.backbone._backbone import Backbone
+from mlcls.backbone._depth import plain_name
 from mlcls.backbone._transformers import owns
-from mlcls.backbone.depth import plain_name
+from mlcls.backbone.backbone import Backbone
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -18,11 +18,11 @@ from timm.models import (
 )
 from torch import Tensor, nn
 
+from mlcls.backbone._depth import Depths, matched_depths, plain_name
 from mlcls.backbone._library import refuse_options
+from mlcls.backbone._mending import mend_timm
+from mlcls.backbone._probing import probing, sample_image
 from mlcls.backbone._sizes import Size
-from mlcls.backbone.depth import Depths, matched_depths, plain_name
-from mlcls.backbone.mending import mend_timm
-from mlcls.backbone.probing import probing, sample_image
 
 # Options with which timm would read, fetch or place something, rather than shape the model.
 _LOADER_PREFIXES = ("pretrained", "checkpoint", "cache_dir", "model_", "device", "dtype")

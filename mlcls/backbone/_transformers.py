@@ -17,11 +17,11 @@ from timm.data import constants
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from mlcls.backbone._depth import Depths, matched_depths
 from mlcls.backbone._library import refuse_options
+from mlcls.backbone._mending import mend_transformers
+from mlcls.backbone._probing import LOST_LAYERS
 from mlcls.backbone._sizes import Size
-from mlcls.backbone.depth import Depths, matched_depths
-from mlcls.backbone.mending import mend_transformers
-from mlcls.backbone.probing import LOST_LAYERS
 from mlcls.text import quiet_loading
 
 if TYPE_CHECKING:

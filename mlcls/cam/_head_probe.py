@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from mlcls.backbone import to_nchw
-from mlcls.backbone.probing import modes_restored, probing
+from mlcls.backbone import modes_restored, probing, to_nchw
 from mlcls.cam._halves import logits_of
 from mlcls.cam._linear_head import CLASSIFIERS, head_layers, maps_through
 

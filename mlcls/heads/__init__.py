@@ -1,7 +1,7 @@
 """Heads, which turn a feature map (B, D, H, W) into a named tuple that starts with `logits`."""
 
-from mlcls.heads._selection import select_classes
 from mlcls.heads.registry import Head, HeadInput, HeadOutput, create_head, list_heads, register_head
+from mlcls.heads.selection import select_classes
 
 # Importing a head registers it, so this is the order of `list_heads()`.
 # isort: off

@@ -2,10 +2,10 @@
 
 from mlcls.inference._batches import Batches, OnError
 from mlcls.inference._decisions import Decisions, Fingerprint, rules_of
-from mlcls.inference._encoding import Features, encode
 from mlcls.inference._export import export_onnx
 from mlcls.inference._locating import locate
-from mlcls.inference._predicting import Prediction, pool_tiles, predict_logits, predict_stream
+from mlcls.inference.encoding import Features, encode
+from mlcls.inference.predicting import Prediction, pool_tiles, predict_logits, predict_stream
 
 __all__ = [
     "Batches",

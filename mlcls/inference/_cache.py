@@ -15,8 +15,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from mlcls.backbone import SIZE_NOTE
-from mlcls.backbone.depth import plain_name
+from mlcls.backbone import SIZE_NOTE, plain_name
 from mlcls.photos import READING_VERSION, Photo, Preprocessing
 
 _DIGEST_SIZE = hashlib.sha256().digest_size

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_shape
 from mlcls._precision import at_least_float32
-from mlcls.backbone.trunks import preprocessing_of
+from mlcls.backbone import preprocessing_of
 from mlcls.layers import LabelRules
 from mlcls.layers.label_rules import SURE, Indexed
 from mlcls.metrics import Calibration

@@ -11,8 +11,8 @@ from torchvision.ops import box_area
 from mlcls import localize
 from mlcls.inference._batches import Batches
 from mlcls.inference._decisions import Decisions
-from mlcls.localize.maps import to_unit_range
-from mlcls.metrics.regions import check_threshold, require_scipy
+from mlcls.localize.fusion import to_unit_range
+from mlcls.metrics import check_threshold, require_scipy
 from mlcls.photos import Framed
 
 # Refining leaves specks along edges. A box below this share of the input's area is one.

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mlcls._precision import autocast_off
-from mlcls.backbone import Backbone
-from mlcls.backbone.probing import evaluating
+from mlcls.backbone import Backbone, evaluating
 from mlcls.inference._workers import usable_cores
 from mlcls.photos import Preprocessing
 

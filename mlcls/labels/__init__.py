@@ -1,6 +1,6 @@
 """Targets, label graphs and label vectors from your own data."""
 
-from mlcls.labels._cells import escape_cell
+from mlcls.labels.cells import escape_cell
 from mlcls.labels.conceptnet import conceptnet_graph
 from mlcls.labels.cooccurrence import cooccurrence_graph
 from mlcls.labels.encoding import from_signed, multi_hot

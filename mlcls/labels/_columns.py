@@ -8,10 +8,10 @@ from posixpath import normpath
 import numpy as np
 
 from mlcls._checks import checked_class_names, repeated
-from mlcls.labels._cells import DAMAGED, key_of, name_of, tags_in, text_of, unescaped
 from mlcls.labels._lines import excerpt
 from mlcls.labels._names import nearest_name
 from mlcls.labels._sheet import Sheet
+from mlcls.labels.cells import DAMAGED, key_of, name_of, tags_in, text_of, unescaped
 
 PRESENT, ABSENT, UNKNOWN, OTHER = 1, 0, -1, -2
 

@@ -15,9 +15,9 @@ from zipfile import ZipFile
 
 import numpy as np
 
-from mlcls.labels._cells import is_missing, is_text, name_of, text_of, unescaped
 from mlcls.labels._lines import encoding_problem, excerpt, line_error, numbered_lines, open_text
 from mlcls.labels._names import nearest_name
+from mlcls.labels.cells import is_missing, is_text, name_of, text_of, unescaped
 
 if TYPE_CHECKING:
     from pandas import DataFrame, ExcelFile

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlcls.labels._cells import is_missing
+from mlcls.labels.cells import is_missing
 from mlcls.labels.encoding import checked_targets, slices
 
 # What a wrong size and an absent class cost, where the χ² of the classes' counts costs 1.

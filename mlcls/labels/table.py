@@ -9,10 +9,10 @@ import torch
 
 from mlcls._checks import checked_class_names
 from mlcls._targets import check_ignore_index
-from mlcls.labels._cells import key_of, name_of
 from mlcls.labels._columns import ABSENT, OTHER, PRESENT, UNKNOWN, read_ids, read_tags, read_values
-from mlcls.labels._label_table import LabelTable
 from mlcls.labels._sheet import read_sheet
+from mlcls.labels.cells import key_of, name_of
+from mlcls.labels.label_table import LabelTable
 
 if TYPE_CHECKING:
     from pandas import DataFrame

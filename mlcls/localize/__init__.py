@@ -4,8 +4,8 @@
 threshold. `boxes` needs SciPy: `pip install "mlcls[localize]"`.
 """
 
-from mlcls.localize._fusion import class_maps
-from mlcls.localize._refinement import refine
-from mlcls.localize._thresholding import boxes, masks
+from mlcls.localize.fusion import class_maps
+from mlcls.localize.refinement import refine
+from mlcls.localize.thresholding import boxes, masks
 
 __all__ = ["boxes", "class_maps", "masks", "refine"]

@@ -5,6 +5,18 @@ tensors or NumPy arrays. A soft target counts as positive from 0.5 up, and one t
 `ignore_index` is unknown and left out. `class_names` are the K names in class order.
 """
 
+from mlcls.metrics._boxes import Classes as Classes
+from mlcls.metrics._boxes import ImageSize as ImageSize
+from mlcls.metrics._boxes import checked_corners as checked_corners
+from mlcls.metrics._boxes import classes_of_maps as classes_of_maps
+from mlcls.metrics._boxes import image_sizes as image_sizes
+from mlcls.metrics._boxes import in_pixels as in_pixels
+from mlcls.metrics._regions import check_threshold as check_threshold
+from mlcls.metrics._regions import is_flat as is_flat
+from mlcls.metrics._regions import regions as regions
+from mlcls.metrics._regions import require_scipy as require_scipy
+from mlcls.metrics._rows import check_scores as check_scores
+from mlcls.metrics._rows import check_unit as check_unit
 from mlcls.metrics.accumulator import MultiLabelMetrics
 from mlcls.metrics.bootstrap import Comparison, paired_bootstrap
 from mlcls.metrics.box_accuracy import CorLoc, MaxBoxAccV2, pointing_game

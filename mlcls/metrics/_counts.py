@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlcls.metrics.rows import POSITIVE, UNKNOWN
+from mlcls.metrics._rows import POSITIVE, UNKNOWN
 
 
 class Counts(NamedTuple):

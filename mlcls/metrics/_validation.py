@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from mlcls._checks import checked_class_names
-from mlcls.metrics.rows import NEGATIVE, POSITIVE, Array, Block, check_any_image, to_blocks
+from mlcls.metrics._rows import NEGATIVE, POSITIVE, Array, Block, check_any_image, to_blocks
 
 MOST_NAMED = 20
 

@@ -10,10 +10,7 @@ from torch import Tensor
 from mlcls._checks import check_shape, check_sizes
 from mlcls._distributed import gather_items
 from mlcls._targets import check_ignore_index
-from mlcls.metrics.cuts import Threshold, per_class_thresholds
-from mlcls.metrics.ranking import Variant
-from mlcls.metrics.report import Report
-from mlcls.metrics.rows import (
+from mlcls.metrics._rows import (
     FIRST_SCORES,
     UNKNOWN,
     Array,
@@ -26,6 +23,9 @@ from mlcls.metrics.rows import (
     rows_per_block,
     to_tensor,
 )
+from mlcls.metrics.cuts import Threshold, per_class_thresholds
+from mlcls.metrics.ranking import Variant
+from mlcls.metrics.report import Report
 from mlcls.metrics.summary import Options, summarize
 
 MERGE_BATCHES, MERGE_SCORES = 256, 2**21

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from mlcls._checks import check_choice, check_shape, check_sizes
 from mlcls.metrics._counts import Counts, masks
+from mlcls.metrics._rows import POSITIVE, UNKNOWN, Array, Block, by_class, to_blocks, to_tensor
 from mlcls.metrics.cuts import above, per_class_thresholds
 from mlcls.metrics.ranking import count_from, top_k_hits
-from mlcls.metrics.rows import POSITIVE, UNKNOWN, Array, Block, by_class, to_blocks, to_tensor
 
 RESAMPLES_AT_ONCE = 64
 DRAWS_OF_LUCK = 50_000

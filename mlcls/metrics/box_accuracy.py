@@ -8,7 +8,7 @@ from torch import Tensor
 from torchvision.ops import box_iou
 
 from mlcls._checks import check_shape
-from mlcls.metrics.boxes import (
+from mlcls.metrics._boxes import (
     Classes,
     ImageSize,
     Tally,
@@ -18,8 +18,8 @@ from mlcls.metrics.boxes import (
     true_boxes,
     unit_maps,
 )
-from mlcls.metrics.regions import check_threshold, regions, require_scipy
-from mlcls.metrics.rows import Array, check_scores, to_host, to_tensor
+from mlcls.metrics._regions import check_threshold, regions, require_scipy
+from mlcls.metrics._rows import Array, check_scores, to_host, to_tensor
 
 THRESHOLDS = np.arange(100) / 100
 

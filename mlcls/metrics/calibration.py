@@ -9,9 +9,9 @@ from torch import Tensor
 from mlcls._checks import check_shape
 from mlcls._precision import at_least_float32, to_device
 from mlcls.metrics._platt import concatenated, grouped, plain_fit, shrunk_fit
+from mlcls.metrics._rows import Array, by_class, to_tensor
 from mlcls.metrics._validation import as_logits, validation_blocks, warn_of_classes
 from mlcls.metrics.ranking import curve
-from mlcls.metrics.rows import Array, by_class, to_tensor
 
 
 class Calibration:

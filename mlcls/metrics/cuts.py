@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mlcls._checks import check_shape, check_sizes, checked_class_names
-from mlcls.metrics.rows import Array, check_scores, check_unit, to_host, to_tensor
+from mlcls.metrics._rows import Array, check_scores, check_unit, to_host, to_tensor
 
 Threshold = float | Sequence[float] | Array | None
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from mlcls._checks import check_choice, check_sizes
+from mlcls.metrics._rows import NEGATIVE, POSITIVE, UNKNOWN, Array, checked_pair, pooled, to_blocks
 from mlcls.metrics.cuts import among_top
-from mlcls.metrics.rows import NEGATIVE, POSITIVE, UNKNOWN, Array, checked_pair, pooled, to_blocks
 
 _SIDES = {"positives": POSITIVE, "negatives": NEGATIVE}
 

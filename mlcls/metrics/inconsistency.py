@@ -5,7 +5,7 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from mlcls.metrics.rows import Array, to_tensor
+from mlcls.metrics._rows import Array, to_tensor
 
 
 @runtime_checkable

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from mlcls._checks import check_shape, check_sizes
-from mlcls.metrics.boxes import Classes, Tally, classes_of_maps, unit_maps
-from mlcls.metrics.rows import Array, to_tensor
+from mlcls.metrics._boxes import Classes, Tally, classes_of_maps, unit_maps
+from mlcls.metrics._rows import Array, to_tensor
 
 BACKGROUND = -1
 LEVELS = 2**16

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mlcls._checks import check_choice, check_shape, check_sizes
-from mlcls.metrics.rows import (
+from mlcls.metrics._rows import (
     NEGATIVE,
     POSITIVE,
     Array,

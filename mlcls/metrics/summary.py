@@ -10,10 +10,10 @@ import torch
 
 from mlcls._checks import check_choice, check_sizes
 from mlcls.metrics._counts import Counts, class_intervals, class_scores, count, image_scores
+from mlcls.metrics._rows import Array, Block, by_class, check_any_image, checked_pair, to_blocks
 from mlcls.metrics.cuts import Threshold, above, among_top, per_class_thresholds
 from mlcls.metrics.ranking import Variant, curve, precision_recall_area, roc_area
 from mlcls.metrics.report import Report
-from mlcls.metrics.rows import Array, Block, by_class, check_any_image, checked_pair, to_blocks
 
 
 def multilabel_metrics(

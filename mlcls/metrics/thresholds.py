@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from mlcls.metrics._platt import Groups, concatenated, grouped, shrunk_fit
+from mlcls.metrics._rows import Array, Block, by_class, pooled
 from mlcls.metrics._validation import as_logits, validation_blocks, warn_of_classes
 from mlcls.metrics.ranking import Curve, count_from, curve
-from mlcls.metrics.rows import Array, Block, by_class, pooled
 
 # With this many positives, a class's own best threshold counts as much as the shared one.
 TRUSTED_POSITIVES = 100

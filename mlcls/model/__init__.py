@@ -2,8 +2,8 @@
 
 from mlcls.backbone import insert_fused_attention
 from mlcls.model import _old_pickles
-from mlcls.model._classifier import Classifier
-from mlcls.model._factory import create_model
+from mlcls.model.classifier import Classifier
+from mlcls.model.factory import create_model
 
 __all__ = ["Classifier", "create_model", "insert_fused_attention"]
 

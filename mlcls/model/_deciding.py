@@ -10,13 +10,12 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_shape, checked_class_names
 from mlcls._precision import at_least_float32
-from mlcls.backbone.trunks import preprocessing_of
+from mlcls.backbone import preprocessing_of
 from mlcls.heads.text_match import source_of
 from mlcls.inference import Decisions, rules_of
 from mlcls.layers import LabelRules
-from mlcls.metrics import calibrate, tune_thresholds
+from mlcls.metrics import calibrate, check_unit, tune_thresholds
 from mlcls.metrics.cuts import per_class_thresholds
-from mlcls.metrics.rows import check_unit
 from mlcls.model._transfer import as_words, count_classes
 from mlcls.model._wrappers import uncompiled
 

@@ -14,9 +14,13 @@ from torch import Tensor, nn
 
 from mlcls import storage
 from mlcls._checks import checked_class_names, repeated
-from mlcls.backbone import as_trunk
-from mlcls.backbone.saving import current_weights, rebuild_backbone, restore_sizes
-from mlcls.backbone.trunks import set_preprocessing
+from mlcls.backbone import (
+    as_trunk,
+    current_weights,
+    rebuild_backbone,
+    restore_sizes,
+    set_preprocessing,
+)
 from mlcls.heads.registry import create_head, list_heads, registration
 from mlcls.inference import Decisions, Fingerprint
 from mlcls.layers.label_rules import Indexed

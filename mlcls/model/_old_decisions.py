@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mlcls.backbone.probing import probing
-from mlcls.backbone.trunks import trial_image
+from mlcls.backbone import probing, trial_image
 from mlcls.inference import Fingerprint
 from mlcls.model._wrappers import LogitsOnly, eager_twin
 

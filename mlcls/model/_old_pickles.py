@@ -16,31 +16,36 @@ import torch
 from torch import nn
 
 from mlcls._checks import checked_class_names
-from mlcls.backbone import SIZE_NOTE, Backbone
-from mlcls.backbone.depth import has_attention
-from mlcls.backbone.saving import restore_sizes
+from mlcls.backbone import SIZE_NOTE, Backbone, has_attention, restore_sizes
 from mlcls.inference import Decisions
 from mlcls.layers import GraphConv
-from mlcls.model._classifier import Classifier
 from mlcls.model._old_decisions import judged_as_before
+from mlcls.model.classifier import Classifier
 from mlcls.photos import Preprocessing
 
 # A "module:name" or a whole "module" that pickles mention, and where it is now.
 _MOVED = {
-    "mlcls._insertion:_attend": "mlcls.backbone._insertion:_attend",
+    "mlcls._insertion:_attend": "mlcls.backbone.insertion:_attend",
     "mlcls._recipe:Recipe": "mlcls.heads.registry:Recipe",
-    "mlcls.backbone._probing:Removed": "mlcls.backbone.probing:Removed",
+    "mlcls.backbone._backbone": "mlcls.backbone.backbone",
+    "mlcls.backbone._insertion": "mlcls.backbone.insertion",
     "mlcls.backbone._sizes:SizesSeen": "types:SimpleNamespace",
+    "mlcls.backbone.mending": "mlcls.backbone._mending",
+    "mlcls.backbone.probing": "mlcls.backbone._probing",
+    "mlcls.cam._cam": "mlcls.cam.cam",
     "mlcls.heads._label_gcn:LabelGCN": "mlcls.heads.ml_gcn:LabelGCN",
     "mlcls.heads._registry:Recipe": "mlcls.heads.registry:Recipe",
+    "mlcls.inference._encoding": "mlcls.inference.encoding",
     "mlcls.inference._fingerprint:Fingerprint": "mlcls.model._old_decisions:Mark",
+    "mlcls.labels._label_table": "mlcls.labels.label_table",
     "mlcls.layers._classifier:ClassWiseLinear": "mlcls.layers:ClassWiseLinear",
     "mlcls.layers._cross_attention:CrossAttentionLayer": "mlcls.layers:CrossAttention",
     "mlcls.layers._linear:WideLinear": "torch.nn:Linear",
     "mlcls.layers.class_activation_map": "mlcls.layers.maps",
-    "mlcls.metrics._rows:Block": "mlcls.metrics.rows:Block",
-    "mlcls.model:_LogitsOnly": "mlcls.model._wrappers:LogitsOnly",
+    "mlcls.metrics.rows": "mlcls.metrics._rows",
+    "mlcls.model._classifier": "mlcls.model.classifier",
     "mlcls.model._photos:ReadPhoto": "mlcls.photos:ReadPhoto",
+    "mlcls.model:_LogitsOnly": "mlcls.model._wrappers:LogitsOnly",
 }
 
 # Attributes that came later, with the values that give the earlier behaviour. A function is called
@@ -123,7 +128,7 @@ def _repair_label_gcn(network: nn.Module) -> None:
 _REPAIRS: dict[str, Callable[[Any], None]] = {
     "mlcls.backbone:Backbone": _repair_backbone,
     "mlcls.heads.ml_gcn:LabelGCN": _repair_label_gcn,
-    "mlcls.model._classifier:Classifier": _repair_classifier,
+    "mlcls.model.classifier:Classifier": _repair_classifier,
 }
 
 

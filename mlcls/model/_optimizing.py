@@ -6,9 +6,17 @@ from typing import Any
 
 from torch import nn
 
-from mlcls.backbone import check_adapters, inner_backbone, inserted_attention
-from mlcls.backbone.depth import Depths, adapter_parameters, is_adapted, matched_depths
-from mlcls.backbone.trunks import is_pretrained_transformer, trial_image
+from mlcls.backbone import (
+    Depths,
+    adapter_parameters,
+    check_adapters,
+    inner_backbone,
+    inserted_attention,
+    is_adapted,
+    is_pretrained_transformer,
+    matched_depths,
+    trial_image,
+)
 from mlcls.model._wrappers import uncompiled
 
 # AdamW's steps do not shrink with the gradient. At three times this rate they undo what a

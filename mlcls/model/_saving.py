@@ -10,16 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from mlcls.backbone import Backbone
-from mlcls.backbone.depth import plain_name
-from mlcls.backbone.probing import probing
-from mlcls.backbone.saving import (
+from mlcls.backbone import (
+    Backbone,
     describe_backbone,
     describe_sizes,
+    plain_name,
+    preprocessing_of,
+    probing,
     published_names,
     rebuild_backbone,
+    trial_image,
 )
-from mlcls.backbone.trunks import preprocessing_of, trial_image
 from mlcls.heads import HeadInput
 from mlcls.heads.registry import recipe_of, sample_features
 from mlcls.inference import Decisions, Fingerprint, rules_of

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mlcls._checks import checked_class_names, repeated
-from mlcls.backbone import Backbone, height_and_width
-from mlcls.backbone.saving import reshaped_backbone
+from mlcls.backbone import Backbone, height_and_width, reshaped_backbone
 from mlcls.heads import select_classes
 from mlcls.heads.registry import Recipe, create_head, recipe_of, registration
 from mlcls.heads.text_match import changes_for_names, source_of

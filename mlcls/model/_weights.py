@@ -8,9 +8,7 @@ from torch import Tensor, nn
 from torch.nn import init
 from torch.overrides import TorchFunctionMode
 
-from mlcls.backbone import SIZE_NOTE
-from mlcls.backbone.depth import plain_name
-from mlcls.backbone.probing import empty_caches
+from mlcls.backbone import SIZE_NOTE, empty_caches, plain_name
 from mlcls.storage import check_same
 
 

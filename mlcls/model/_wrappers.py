@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
-    from mlcls.model._classifier import Classifier
+    from mlcls.model.classifier import Classifier
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

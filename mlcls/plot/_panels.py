@@ -11,7 +11,7 @@ from torch import Tensor
 from torchvision.transforms.functional import to_tensor
 
 from mlcls._checks import check_shape, checked_class_names
-from mlcls.localize.maps import resized, to_unit_range
+from mlcls.localize.fusion import resized, to_unit_range
 from mlcls.photos import Photo, ReadPhoto
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlcls._checks import check_shape
-from mlcls.metrics.boxes import checked_corners
+from mlcls.metrics import checked_corners
 from mlcls.photos import Photo
 from mlcls.plot._panels import (
     MAX_PANELS,

@@ -1,7 +1,8 @@
 """All that is known about image-text models: the wording of names, and both towers."""
 
 from mlcls.text._patches import in_text_space
-from mlcls.text._tower import (
+from mlcls.text._wording import Prompts, Wording
+from mlcls.text.tower import (
     Encoder,
     TextTower,
     check_text_tower,
@@ -9,7 +10,6 @@ from mlcls.text._tower import (
     quiet_loading,
     text_vectors,
 )
-from mlcls.text._wording import Prompts, Wording
 
 __all__ = [
     "Encoder",

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from mlcls import Backbone, Classifier, create_model
-from mlcls.backbone.saving import current_weights
+from mlcls.backbone._saving import current_weights
 from tests.backbone.tiny_transformers import FAMILIES, VIT, tiny_model, transformers
 from tests.model.saves import FIXTURES
 from tests.model.test_second_release import assert_is_whole

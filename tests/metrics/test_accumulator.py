@@ -7,7 +7,7 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from mlcls.metrics import MultiLabelMetrics, accumulator, multilabel_metrics, rows
+from mlcls.metrics import MultiLabelMetrics, _rows, accumulator, multilabel_metrics
 from tests.metrics.oracles import evaluations, same
 from tests.support import no_host_reads
 
@@ -98,7 +98,7 @@ def test_a_bad_batch_is_refused_and_loses_nothing(scores, target, indices, error
 
 
 def test_each_index_counts_once_across_blocks(monkeypatch):
-    monkeypatch.setattr(rows, "SCORES_PER_BLOCK", 9)
+    monkeypatch.setattr(_rows, "SCORES_PER_BLOCK", 9)
     monkeypatch.setattr(accumulator, "MERGE_BATCHES", 2)
     scores, target = torch.randn(20, 3), torch.randint(2, (20, 3))
     metrics = MultiLabelMetrics(3)
@@ -129,8 +129,8 @@ def test_holds_five_bytes_a_score_in_few_tensors():
 
 
 def test_compute_makes_no_copy_of_all_the_scores(monkeypatch):
-    monkeypatch.setattr(rows, "SCORES_PER_BLOCK", 2**14)
-    monkeypatch.setattr(rows, "SCORES_PER_TRANSPOSE", 2**16)
+    monkeypatch.setattr(_rows, "SCORES_PER_BLOCK", 2**14)
+    monkeypatch.setattr(_rows, "SCORES_PER_TRANSPOSE", 2**16)
     scores = torch.randn(20_000, 80)
     metrics = filled(scores, torch.rand(20_000, 80) < 0.04, 20_000)
     tracemalloc.start()

@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
-from mlcls.metrics import MultiLabelMetrics, multilabel_metrics, rows
+from mlcls.metrics import MultiLabelMetrics, _rows, multilabel_metrics
 from tests.support import on_two_ranks
 
 pytestmark = pytest.mark.slow
@@ -38,7 +38,7 @@ def evaluate(rows, *, all_ranks=True, **options):
 
 
 def every_case(rank):
-    rows.SCORES_PER_BLOCK = 9  # the ranks then send different numbers of blocks
+    _rows.SCORES_PER_BLOCK = 9  # the ranks then send different numbers of blocks
     shard = [range(2), range(2, 11)][rank]
     padded = list(DistributedSampler(range(11)))
     with torch.inference_mode():

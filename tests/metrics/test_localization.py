@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from sklearn.metrics import average_precision_score, jaccard_score
 
-from mlcls.metrics import CorLoc, MaskIoU, MaxBoxAccV2, PixelAP, regions
+from mlcls.metrics import CorLoc, MaskIoU, MaxBoxAccV2, PixelAP, _regions
 from tests.localize.oracles import flood_fill, iou, small_maps
 from tests.support import on_two_ranks
 
@@ -68,7 +68,7 @@ def test_regions_at_all_thresholds_are_those_of_a_flood_fill(values):
     thresholds = np.array([0, 0.2, 0.25, 0.6, 0.9])
     assert sorted(
         [level, *corners, number == found.numbers.flat[found.values.argmax()]]
-        for level, found in enumerate(regions.regions(values, thresholds))
+        for level, found in enumerate(_regions.regions(values, thresholds))
         for number, corners in enumerate(found.corners.tolist(), 1)
     ) == sorted(
         [level, *region[:4], rank == 0]

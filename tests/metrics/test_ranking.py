@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlcls.metrics import average_precision, mean_average_precision, roc_auc, rows
+from mlcls.metrics import _rows, average_precision, mean_average_precision, roc_auc
 from tests.metrics.oracles import evaluations, known_columns, literal_ap, sklearn_ap, sklearn_auroc
 
 VARIANTS = ["step", "envelope", "11_point"]
@@ -68,8 +68,8 @@ def test_float64_scores_keep_every_digit(step):
 
 
 def test_the_size_of_the_blocks_does_not_matter(monkeypatch):
-    monkeypatch.setattr(rows, "SCORES_PER_BLOCK", 50)
-    monkeypatch.setattr(rows, "SCORES_PER_TRANSPOSE", 300)
+    monkeypatch.setattr(_rows, "SCORES_PER_BLOCK", 50)
+    monkeypatch.setattr(_rows, "SCORES_PER_TRANSPOSE", 300)
     scores, target = torch.randn(7, 100).T, torch.randint(-1, 2, (100, 7))
     ap = average_precision(scores, target, ignore_index=-1)
     np.testing.assert_allclose(ap, sklearn_ap(scores, target), rtol=1e-14)

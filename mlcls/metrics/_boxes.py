@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mlcls._checks import check_shape
 from mlcls._distributed import gather_items
-from mlcls.metrics.rows import Array, check_scores, class_indices, to_host, to_tensor
+from mlcls.metrics._rows import Array, check_scores, class_indices, to_host, to_tensor
 
 ImageSize = Sequence[int] | Sequence[Sequence[int]] | Array
 Classes = Sequence[int] | Sequence[Sequence[int]] | Array | None

@@ -7,14 +7,13 @@ from typing import Any
 from torch import nn
 
 from mlcls._checks import check_sizes, checked_class_names
-from mlcls.backbone import DOWNLOAD_OPTIONS, Backbone, insert_fused_attention
-from mlcls.backbone.saving import backbone_for
+from mlcls.backbone import DOWNLOAD_OPTIONS, Backbone, backbone_for, insert_fused_attention
 from mlcls.heads.registry import create_head, registration
 from mlcls.heads.text_match import options_for_names
 from mlcls.inference import Decisions
 from mlcls.layers.label_rules import Implies, LabelRules, OneOf
-from mlcls.model._classifier import Classifier
 from mlcls.model._transfer import rules_for
+from mlcls.model.classifier import Classifier
 from mlcls.text import Prompts
 
 

@@ -9,9 +9,15 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_shape
 from mlcls._precision import assert_on_device, to_device
-from mlcls.backbone import TimmModel, is_shuffled, to_nchw
-from mlcls.backbone.mending import deterministic_resampling
-from mlcls.backbone.probing import empty_caches, probing, sample_image
+from mlcls.backbone import (
+    TimmModel,
+    deterministic_resampling,
+    empty_caches,
+    is_shuffled,
+    probing,
+    sample_image,
+    to_nchw,
+)
 from mlcls.cam._halves import can_be_halved, features_of, has_auxiliary_output, logits_of
 from mlcls.cam._head_probe import forward_ends_in_head, maps_are_exact, modules_of_head
 from mlcls.cam._linear_head import CLASSIFIERS, head_layers, maps_through, modules_named

@@ -6,10 +6,18 @@ from torch import Tensor
 
 from mlcls._checks import check_shape
 from mlcls._precision import assert_on_device, at_least_float32, to_device
-from mlcls.metrics.boxes import Classes, ImageSize, classes_of_maps, image_sizes, in_pixels
+from mlcls.metrics import (
+    Classes,
+    ImageSize,
+    check_scores,
+    check_threshold,
+    classes_of_maps,
+    image_sizes,
+    in_pixels,
+    regions,
+    require_scipy,
+)
 from mlcls.metrics.mask_accuracy import BACKGROUND
-from mlcls.metrics.regions import check_threshold, regions, require_scipy
-from mlcls.metrics.rows import check_scores
 
 
 def boxes(

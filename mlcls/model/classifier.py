@@ -13,8 +13,15 @@ from torchvision.transforms import Compose
 
 from mlcls import inference, storage
 from mlcls._checks import check_sizes
-from mlcls.backbone import SIZE_NOTE, Backbone, as_trunk, features_for_head
-from mlcls.backbone.trunks import preprocessing_of, set_preprocessing, settled_preprocessing
+from mlcls.backbone import (
+    SIZE_NOTE,
+    Backbone,
+    as_trunk,
+    features_for_head,
+    preprocessing_of,
+    set_preprocessing,
+    settled_preprocessing,
+)
 from mlcls.inference import Batches, Decisions, OnError
 from mlcls.layers.label_rules import Implies, OneOf
 from mlcls.metrics import Calibration

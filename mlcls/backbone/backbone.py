@@ -12,13 +12,11 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_shape, check_sizes
 from mlcls.backbone import _timm, _transformers
+from mlcls.backbone._depth import Depths, has_attention, hold_frozen
 from mlcls.backbone._guards import is_frozen, mark_as_random, refuse_frozen
 from mlcls.backbone._library import Library, refuse_options
-from mlcls.backbone._sizes import SIZE_NOTE, height_and_width, is_traced, new_note, write_note
-from mlcls.backbone._timm import TimmModel
-from mlcls.backbone.depth import Depths, has_attention, hold_frozen
-from mlcls.backbone.mending import deterministic_resampling
-from mlcls.backbone.probing import (
+from mlcls.backbone._mending import deterministic_resampling
+from mlcls.backbone._probing import (
     LOST_LAYERS,
     Removed,
     drop_unused,
@@ -27,6 +25,8 @@ from mlcls.backbone.probing import (
     sample_image,
     tracing,
 )
+from mlcls.backbone._sizes import SIZE_NOTE, height_and_width, is_traced, new_note, write_note
+from mlcls.backbone._timm import TimmModel
 from mlcls.photos import Preprocessing
 from mlcls.text import in_text_space
 

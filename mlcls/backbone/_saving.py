@@ -7,12 +7,12 @@ from typing import Any
 from torch import nn
 
 from mlcls.backbone import _timm, _transformers
-from mlcls.backbone._backbone import Backbone, inner_backbone
-from mlcls.backbone._insertion import insert_fused_attention, inserted_attention
 from mlcls.backbone._renames import current_weights as current_weights
 from mlcls.backbone._renames import published_names as published_names
 from mlcls.backbone._sizes import Size, height_and_width, write_note
-from mlcls.backbone.trunks import rival_size, size_is_stated
+from mlcls.backbone._trunks import rival_size, size_is_stated
+from mlcls.backbone.backbone import Backbone, inner_backbone
+from mlcls.backbone.insertion import insert_fused_attention, inserted_attention
 from mlcls.photos import Preprocessing
 
 

@@ -9,11 +9,11 @@ from timm.models import get_model_input_config
 from torch import Tensor, nn
 
 from mlcls.backbone import _timm
-from mlcls.backbone._backbone import Backbone, inner_backbone
+from mlcls.backbone._depth import has_attention
+from mlcls.backbone._probing import probing, sample_image
 from mlcls.backbone._sizes import Size, other_size
 from mlcls.backbone._timm import TimmModel
-from mlcls.backbone.depth import has_attention
-from mlcls.backbone.probing import probing, sample_image
+from mlcls.backbone.backbone import Backbone, inner_backbone
 from mlcls.heads.registry import recipe_of, registration
 from mlcls.photos import Preprocessing
 

@@ -8,8 +8,8 @@ import torch
 from timm.models import get_model_input_config
 from torch import Tensor, nn
 
-from mlcls.backbone._backbone import inner_backbone
-from mlcls.backbone.probing import probing, sample_image
+from mlcls.backbone._probing import probing, sample_image
+from mlcls.backbone.backbone import inner_backbone
 from mlcls.layers.fused_attention import FusedAttention, Gate
 
 Model = TypeVar("Model", bound=nn.Module)

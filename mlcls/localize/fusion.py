@@ -1,5 +1,6 @@
-"""Class maps, fused over scales and flips."""
+"""Class maps, fused over scales and flips, and brought to one size and range."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -11,10 +12,9 @@ from torch.optim.swa_utils import AveragedModel
 
 from mlcls._checks import check_shape
 from mlcls._precision import at_least_float32
-from mlcls.backbone import at_size, inner_backbone
-from mlcls.backbone.probing import evaluating
+from mlcls.backbone import at_size, evaluating, inner_backbone
 from mlcls.cam import CAM, class_indices
-from mlcls.localize.maps import resized, to_unit_range
+from mlcls.metrics import is_flat
 
 Classes = Sequence[int] | Tensor | None
 MAX_SCALE = 8
@@ -144,3 +144,20 @@ def _maps(model: nn.Module, images: Tensor, classes: Classes) -> Tensor:
         return maps
     chosen = class_indices(classes, images, maps.shape[1]).expand(len(images), -1)
     return maps[torch.arange(len(images), device=maps.device)[:, None], chosen]
+
+
+def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
+    """Bilinear resizing, which also takes maps for no class."""
+    if maps.numel() == 0:
+        return maps.new_zeros(*maps.shape[:2], *size)
+    return F.interpolate(maps, tuple(size), mode="bilinear")
+
+
+def extremes(maps: Tensor) -> tuple[Tensor, Tensor]:
+    return maps.amin((-2, -1), keepdim=True), maps.amax((-2, -1), keepdim=True)
+
+
+def to_unit_range(maps: Tensor, like: Tensor | None = None) -> Tensor:
+    """Stretch each map in place, so that it, or `like`, runs from 0 to 1. A flat one becomes 0."""
+    low, high = extremes(maps if like is None else like)
+    return maps.sub_(low).div_((high - low).masked_fill(is_flat(low, high), math.inf))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mlcls._checks import check_shape, check_sizes
 from mlcls._precision import at_least_float32, autocast_off
-from mlcls.localize.maps import extremes, resized, to_unit_range
+from mlcls.localize.fusion import extremes, resized, to_unit_range
 
 MAX_COLOURS = 4
 

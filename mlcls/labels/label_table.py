@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlcls.labels._cells import DAMAGED, key_of, name_of, text_of, unescaped
 from mlcls.labels._sheet import Sheet, position_in
+from mlcls.labels.cells import DAMAGED, key_of, name_of, text_of, unescaped
 from mlcls.labels.split import stratified_split
 
 _PARTS = [("train", "training"), ("val", "valid", "validation", "dev"), ("test", "testing")]
