@@ -7,6 +7,9 @@ import torch
 from hypothesis import settings
 from PIL import Image
 
+# A contract of import-linter, which the tests do not need.
+collect_ignore = ["private_modules.py"]
+
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

@@ -129,7 +129,7 @@ def models():
     def cam(name):
         return mlcls.CAM(timm.create_model(name, num_classes=CLASSES))
 
-    create_model = partial(mlcls.create_model, "test_resnet", num_classes=CLASSES)
+    create_model = partial(mlcls.create_model, "test_resnet", num_classes=CLASSES, pretrained=False)
     for head in mlcls.list_heads():
         if head != "text_match":
             yield Subject(f"{head} on a backbone", partial(create_model, head), images)

@@ -42,7 +42,8 @@ CALLS = {
 }
 # Any other function takes scores and targets, so a new one joins by itself.
 for name, function in inspect.getmembers(metrics, inspect.isfunction):
-    CALLS.setdefault(name, on_pair(function))
+    if name in metrics.__all__:
+        CALLS.setdefault(name, on_pair(function))
 
 FORMS = {
     "plain": np.copy,

@@ -181,6 +181,7 @@ def test_two_passes_before_one_backward_in_ddp():
 
 
 @pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:TensorFloat32", r"ignore:\s*Online softmax")
 def test_a_replayed_cuda_graph_notes_its_size():
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
