@@ -13,12 +13,12 @@ from typing import NamedTuple
 import timm
 import torch
 import torch.nn.functional as F
+from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, StackDataset, Subset
 
 import mlcls
 from mlcls import labels, layers
-from mlcls.photos import Preprocessing
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LEARNING_RATE = 3e-3
@@ -54,15 +54,17 @@ class FusedGraphHead(nn.Module):
         self.classifier = layers.ClassWiseLinear(width, num_classes, prior)
 
     def forward(self, features: Tensor) -> FusedGraphOutput:
-        features = self.dropout(features)
-        maps = self.class_maps(features)
+        dropped = self.dropout(features)
+        maps = self.class_maps(dropped)
         evidence = self.evidence(maps)
-        nodes = self.norm(self.gather(features, maps))
+        nodes = self.norm(self.gather(dropped, maps))
         first_guess = (evidence + self.classifier(nodes)).detach()
         update, own_graph = self.dynamic(nodes, first_guess)
         graph = labels.fuse_graphs(self.graph, own_graph) + self.loops
         update, _ = self.attend(nodes + update, graph)
-        return FusedGraphOutput(evidence + self.classifier(nodes + F.elu(update)), maps)
+        logits = evidence + self.classifier(nodes + F.elu(update))
+        # Maps without dropout, so that those of two views can agree.
+        return FusedGraphOutput(logits, self.class_maps(features))
 
     def evidence(self, maps: Tensor) -> Tensor:
         """The maps' own share of the logits, which is what trains them to find their class."""
@@ -90,13 +92,15 @@ class Images:
     def __init__(self, files: list[Path], size: int, backbone: nn.Module) -> None:
         config = timm.data.resolve_model_data_config(backbone)
         self.files = files
-        self.transform = Preprocessing((3, size, size), config["mean"], config["std"]).transform()
+        config |= {"input_size": (3, size, size), "crop_pct": 1.0, "crop_mode": "squash"}
+        self.transform = timm.data.create_transform(**config)
 
     def __len__(self) -> int:
         return len(self.files)
 
     def __getitem__(self, index: int) -> Tensor:
-        return self.transform(self.files[index])
+        with Image.open(self.files[index]) as image:
+            return self.transform(ImageOps.exif_transpose(image).convert("RGB"))
 
 
 def main(arguments: list[str] | None = None) -> None:

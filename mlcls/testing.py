@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 
 from mlcls.heads import select_classes
-from mlcls.heads.registry import Recipe, create_head, registration, sample_features
+from mlcls.heads.registry import Recipe, create_head, list_heads, registration, sample_features
 from mlcls.model import Classifier
 from mlcls.transforms.base import ViewTransform, check_images, check_transform
 
@@ -25,11 +25,13 @@ __all__ = ["check_head", "check_view_transform"]
 _BATCH, _GRID = 3, (4, 6)
 
 
-def check_head(name: str, *, in_channels: int = 24, num_classes: int = 5, **options: Any) -> None:
+def check_head(
+    name: str | type[nn.Module], *, in_channels: int = 24, num_classes: int = 5, **options: Any
+) -> None:
     """Run a registered head through the contract, on the CPU, in about a second.
 
     Args:
-        name: One of `list_heads()`.
+        name: One of `list_heads()`, or a class that is registered.
         in_channels: The width of the features to try.
         num_classes: The number of classes to try, which options such as a `graph` must suit.
         **options: The head's options.
@@ -40,7 +42,13 @@ def check_head(name: str, *, in_channels: int = 24, num_classes: int = 5, **opti
     Examples:
         >>> check_head("avg_pool", dropout=0.1)
     """
-    registration(name).check_options(options)
+    kind = registration(name)
+    if (name := kind.name) not in list_heads() or registration(name).cls is not kind.cls:
+        raise ValueError(
+            f"expected a registered head, since the contract covers saving; first call "
+            f'mlcls.register_head("my_head")({kind.cls.__name__})'
+        )
+    kind.check_options(options)
     trial = _Trial(name, in_channels, num_classes, options)
     for promise, check in _PROMISES.items():
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.device("cpu"):
@@ -211,10 +219,11 @@ def _follows_channels_last(trial: _Trial) -> None:
     def reordered(stage: Tensor) -> Tensor:
         return stage.contiguous(memory_format=torch.channels_last) if stage.ndim == 4 else stage
 
-    head: Any = trial.head().double().eval()
+    head = trial.head().double().eval()
     features = trial.features(to=torch.float64)
     expected = head(features)
-    actual = head.to(memory_format=torch.channels_last)(tree_map(reordered, features))
+    head.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    actual = head(tree_map(reordered, features))
     assert_close(actual, expected, rtol=1e-5, atol=1e-5)
 
 

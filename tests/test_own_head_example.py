@@ -38,3 +38,8 @@ def test_the_script_learns_two_colours(tmp_path, capsys):
     first, *_, last = map(float, re.findall(r"loss (\S+)", printed))
     assert last < first / 2
     assert re.search(r"all +100.0 ", printed), printed
+
+
+def test_the_maps_of_equal_views_agree_in_training():
+    head, features = own_head.FusedGraphHead(8, 3).train(), torch.randn(2, 8, 3, 3)
+    assert torch.equal(head(features).maps, head(features).maps)

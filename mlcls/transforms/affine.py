@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NoReturn
 
 import torch
@@ -72,6 +73,11 @@ class AffineWarp(ViewTransform):
             "expected boxes as corners x1, y1, x2, y2, with x2 > x1 and y2 > y1; torchvision's "
             "top, left, height, width is left, top, left + width, top + height",
         )
+        assert_on_device(
+            ((x1 < width) & (y1 < height) & (x2 > 0) & (y2 > 0)).all(),
+            "expected boxes that overlap the image; image_size is the (height, width) in which "
+            "the boxes were measured",
+        )
         across, zero = (x2 - x1) / width, torch.zeros_like(x1)
         if flipped is not False:
             mirrored = to_device(torch.as_tensor(flipped), across.device, torch.bool)
@@ -98,6 +104,11 @@ class AffineWarp(ViewTransform):
         if isinstance(affine, Mapping):
             affine = _torchvision_matrix(affine, height, width)
         elif not isinstance(affine, Tensor):
+            if len(affine) == 4 and isinstance(affine[0], Real):
+                raise TypeError(
+                    "expected the arguments of torchvision's affine by name, got four by position; "
+                    "pass dict(zip(['angle', 'translate', 'scale', 'shear'], get_params(...)))"
+                )
             affine = [
                 _torchvision_matrix(one, height, width) if isinstance(one, Mapping) else one
                 for one in affine

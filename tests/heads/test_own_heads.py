@@ -293,3 +293,9 @@ def test_no_promise_lacks_a_broken_head():
     for promise in testing._PROMISES:
         keys = [key.split(".*")[0].split(":")[0] for key in BROKEN]
         assert any(key in promise for key in keys), promise
+
+
+def test_check_head_takes_a_registered_class_and_asks_to_register_another():
+    testing.check_head(AvgPoolHead)
+    with pytest.raises(ValueError, match=r"register_head.*Unnamed"):
+        testing.check_head(type("Unnamed", (AvgPoolHead,), {}))

@@ -212,6 +212,8 @@ def test_it_follows_kornia(build, border):
     ("constructor", "arguments", "message"),
     [
         ("from_boxes", ([[30, 30, 20, 20]], 64), r"left \+ width"),
+        ("from_boxes", ([[70, 10, 90, 30]], 64), "overlap the image"),
+        ("from_torchvision", ((5.0, (0, 0), 1.0, (0.0, 0.0)), 64), "by name"),
         ("from_boxes", ([[0, 0, 20]], 64), r"\(B, 4\)"),
         ("from_boxes", ([0, 0, 20, torch.inf], 64), "finite"),
         ("from_boxes", ([0, 0, 20, 20], (3, 64, 64)), r"shape\[-2:\]"),
