@@ -37,7 +37,18 @@ def reserved(path: Path) -> Iterator[None]:
         fix = "wait for it, or choose another --out"
         raise ValueError(f"another run is writing {path}; {fix}") from None
     with lock:
+        if path.exists() and path.stat().st_size and not _record_of(path).exists():
+            raise _foreign(path)  # Now, since loading the model takes a while.
         yield
+
+
+def _record_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.run")
+
+
+def _foreign(path: Path) -> ValueError:
+    problem = f"was not written by this command, or has lost {_record_of(path).name}"
+    return ValueError(f"{path} {problem}; choose another --out")
 
 
 class Output:
@@ -45,7 +56,7 @@ class Output:
 
     def __init__(self, path: Path, columns: list[str], origin: Mapping[str, object]) -> None:
         self.path, self._columns = path, columns
-        self._record = path.with_name(f"{path.name}.run")
+        self._record = _record_of(path)
         self._adding = path.with_name(f".{path.name}.adding")
         self._delimiter, self._line_end = _DELIMITERS[path.suffix.lower()], "\r\n"
         self._order: list[int | None] = [*range(len(columns))]
@@ -101,8 +112,7 @@ class Output:
                 with suppress(json.JSONDecodeError):  # A crash may have cut a line.
                     entries.append(json.loads(line))
         if not entries:
-            problem = f"was not written by this command, or has lost {self._record.name}"
-            raise ValueError(f"{self.path} {problem}; choose another --out")
+            raise _foreign(self.path)
         if other := [key for key in origin if entries[0].get(key) != origin[key]]:
             raise ValueError(
                 f"{self.path} was written with another {other[0]}; choose another --out"

@@ -66,7 +66,12 @@ def _load(args: Namespace) -> mlcls.Classifier:
         )
     else:
         model = mlcls.Classifier.from_pretrained(args.model)
-    if args.tiles is not None:
+    if args.tiles not in (None, model.tiles):
+        if model.thresholds is not None or model.calibration is not None:
+            raise ValueError(
+                f"the model's decisions were tuned with --tiles {model.tiles}; leave out --tiles, "
+                f"or tune them again with tiles={args.tiles}"
+            )
         model.tiles = args.tiles
     model.eval().predict([], progress=False)  # It refuses thresholds that no longer hold.
     return model.cuda() if has_gpu else model
@@ -74,12 +79,12 @@ def _load(args: Namespace) -> mlcls.Classifier:
 
 def _origin(model: mlcls.Classifier, args: Namespace) -> dict[str, object]:
     """All that decides the rows, so that a table is never continued with another model."""
-    facts: list[object] = [model.class_names, model.single_label]
+    facts: list[object] = [model.single_label]
     tensors: list[torch.Tensor | None] = []
     if args.names:  # The names' vectors differ in their last digits between devices.
-        facts += [args.model, args.prompts]
+        facts += [sorted(model.class_names or []), args.model, args.prompts]
     else:
-        facts += [model.backbone.preprocessing, model.rules]
+        facts += [model.class_names, model.backbone.preprocessing, model.rules]
         tensors += [*model.state_dict().values(), model.thresholds]
         tensors += vars(model.calibration).values() if model.calibration else []
     digest = hashlib.sha256(repr(facts).encode())

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from mlcls._checks import check_shape, checked_class_names, nfc, repeated
 from mlcls._precision import at_least_float32
+from mlcls._targets import check_ignore_index, split_targets
 
 Implies = Mapping[str, str | Iterable[str]]
 OneOf = Iterable[Iterable[str]]
@@ -144,6 +145,26 @@ class LabelRules(nn.Module):
             labels = labels.scatter(1, members.expand_as(won), won)
             labels = _passed(labels, self._tables.into_groups.flip(0), "amin")
         return _passed(labels, self._tables.chains, "amax") > 0
+
+    def complete(self, targets: Tensor, *, ignore_index: int = -1) -> Tensor:
+        """Targets from a table that leaves out what the rules say, as `(B, K)` floats.
+
+        Whatever a label implies is present. A group of which an image has no label is unknown.
+
+        Args:
+            targets: (B, K) in [0, 1].
+            ignore_index: The value that marks an unknown label, here and in the result.
+        """
+        check_shape("targets", targets, "B", len(self.class_names))
+        check_ignore_index(ignore_index)
+        targets = at_least_float32(targets)
+        stated, _ = split_targets(targets, ignore_index)
+        implied = _passed(stated, self._tables.chains, "amax")
+        targets = torch.where(implied > stated, implied, targets)
+        members, group = self._tables.members
+        shares = _sum(implied.index_select(1, members), group, self._num_groups)
+        own = targets.index_select(1, members).masked_fill(shares[:, group] == 0, ignore_index)
+        return targets.scatter(1, members.expand_as(own), own)
 
     def extra_repr(self) -> str:
         return f"implies={self.implies}, one_of={self.one_of}"

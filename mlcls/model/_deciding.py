@@ -87,6 +87,9 @@ def tuned(
     check_unit([logits], "scores", "pass the model's logits from predict_logits, then the targets")
     if rules := rules_on_cpu(decisions, model):
         _check_ruled(logits, rules)
+        # Not −1, which without an `ignore_index` must stay an error.
+        ignore_index = -100 if ignore_index is None else ignore_index
+        targets = rules.complete(torch.as_tensor(targets).cpu(), ignore_index=ignore_index)
     shared: dict[str, Any] = {"ignore_index": ignore_index, "class_names": decisions.class_names}
     found = {
         "thresholds": tune_thresholds(logits, targets, **goal, **shared),

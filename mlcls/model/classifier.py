@@ -156,7 +156,7 @@ class Classifier(nn.Module, Generic[Trunk]):
         Args:
             logits: (N, K), this model's logits on validation photos, as from `predict_logits`.
                 Rows of NaN, which stand for skipped images, are left out.
-            targets: (N, K) in [0, 1].
+            targets: (N, K) in [0, 1]. The rules first `complete` them.
             min_precision: Seek the best recall at this precision, instead of the best F1.
             confidence: With `min_precision`, guarantee it for each class at this confidence.
             ignore_index: The target value that marks an unknown label.

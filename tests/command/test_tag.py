@@ -103,7 +103,7 @@ def test_names_alone(tmp_path, run, capsys):
     backbone, names = save_tiny_towers(tmp_path / "towers"), ["dog", "park bench"]
     photos = add_photos(tmp_path / "photos", numbered(3))
     Path("names.txt").write_text("dog\n\npark bench\n")
-    for given in [names, ["names.txt"], ["dog, park bench"]]:  # Each continues the same file.
+    for given in [names, ["names.txt"], ["park bench, dog"]]:  # Each continues the same file.
         main(["tag", backbone, "photos", "--probabilities", "--names", *given])
     header, *rows = rows_of("predicted.csv")
     assert header == ["image", "tags", "p(dog)", "p(park bench)"]
@@ -302,7 +302,7 @@ def test_a_replaced_image_is_reported_until_its_row_is_deleted(run, model, capsy
         ("model photos --out photos", "a .csv or .tsv file"),
         ("model photos --out photos/a.png/tags.csv", "a.png"),
         ("model photos --tiles 0", "tiles"),
-        ("model photos --tiles 2", "tune_decisions"),
+        ("model photos --tiles 2", "leave out --tiles"),
         ("model photos --names dog", "expected a backbone"),
         ("model photos --prompts {}", "only with --names"),
         ("photos --names dog --prompts {'dog'", "expected --prompts"),

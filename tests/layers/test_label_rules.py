@@ -182,3 +182,17 @@ def test_a_taxonomy_fits_and_too_many_joint_choices_are_refused():
     groups = [species[:1000], species[1000:], genera]
     with pytest.raises(ValueError, match="100,000 joint choices"):
         LabelRules(species + genera, implies={"s0": "g0", "s1000": "g0"}, one_of=groups)
+
+
+def test_targets_gain_what_they_imply_and_an_empty_group_is_unknown(device):
+    rules = LabelRules(
+        ["a", "b", "c", "d", "e"], implies={"a": ["b"], "b": ["c"]}, one_of=[["d", "e"]]
+    )
+    given = [[1, 0, -1, 1, 0], [0, -1, 0, 0, 0], [-1, 0, 0, -1, 1], [0, 0.7, 1, 0, -1]]
+    whole = [[1, 1, 1, 1, 0], [0, -1, 0, -1, -1], [-1, 0, 0, -1, 1], [0, 0.7, 1, -1, -1]]
+    completed = rules.to(device).complete(torch.tensor(given, device=device))
+    assert_close(completed.cpu(), torch.tensor(whole))
+    assert LabelRules(["a", "b"], implies={"a": ["b"]}).complete(torch.eye(2)).tolist() == [
+        [1, 1],
+        [0, 1],
+    ]

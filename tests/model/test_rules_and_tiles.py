@@ -153,3 +153,15 @@ def test_tiles_are_for_multi_label_models():
     with pytest.raises(ValueError, match="positive integer"):
         model.tiles = 0
     assert (model.tiles, model.single_label) == (3, False)
+
+
+def test_tuning_on_a_table_that_leaves_out_implied_labels(model):
+    poodle, indoors = (torch.rand(2, 200, 1) < 0.4).float()
+    whole = torch.cat([poodle, poodle, poodle, indoors, 1 - indoors], dim=1)
+    logits = model.rules(4 * whole - 2 + torch.randn(200, 5))
+    model.tune_decisions(logits, whole)
+    expected = model.thresholds
+    model.tune_decisions(logits, whole * torch.tensor([1, 0, 0, 1, 1]))
+    assert_close(model.thresholds, expected)
+    with pytest.raises(RuntimeError, match="ignore_index"):
+        model.tune_decisions(logits, 2 * whole - 1)
