@@ -112,7 +112,7 @@ class TextTower:
         try:
             with quiet_loading():
                 self.tokenizer = _transformers().AutoTokenizer.from_pretrained(self.name, **options)
-        except ValueError as error:
+        except (TypeError, ValueError) as error:  # which of them depends on sentencepiece
             raise ValueError(f"expected a tokenizer beside {self.name}: {error}") from error
         self.length = self.model.config.get_text_config().max_position_embeddings
 

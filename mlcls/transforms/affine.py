@@ -267,7 +267,7 @@ class RandomAffine:
 def _numbers(name: str, given: Any, shape: tuple[int, ...], hint: str = "") -> Tensor:
     """One item of this shape or a batch of them, in at least float32."""
     numbers = at_least_float32(given if isinstance(given, Tensor) else torch.as_tensor(given))
-    batch = () if numbers.shape == shape else ("B",)
+    batch = () if numbers.ndim == len(shape) else ("B",)
     check_shape(name, numbers, *batch, *shape, hint=hint)
     return numbers
 

@@ -118,7 +118,9 @@ def _copies_and_waits(name, given, result):
 
 
 needs_cuda_build = pytest.mark.skipif(
-    not torch.backends.cuda.is_built(), reason="fake CUDA tensors need a CUDA build of torch"
+    not torch.cuda.is_available()
+    and (not torch.backends.cuda.is_built() or torch.__version__ < "2.11"),
+    reason="without a GPU, fake CUDA tensors need a CUDA build of torch 2.11 or newer",
 )
 
 

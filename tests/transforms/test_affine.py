@@ -193,7 +193,10 @@ def test_one_torchvision_draw_or_matrix_serves_a_whole_batch(shear, both):
 @pytest.mark.parametrize(
     ("build", "border"),
     [
-        (lambda K: K.RandomAffine(40, (0.1, 0.1), (0.9, 1.3), shear=10, p=1), 0),
+        (
+            lambda K: K.RandomAffine(40, (0.1, 0.1), (0.9, 1.3), shear=10, p=1, align_corners=True),
+            0,
+        ),
         (lambda K: K.RandomResizedCrop((48, 64), (0.4, 1)), 2),
         (lambda K: K.RandomHorizontalFlip(), 0),
         (lambda K: K.AugmentationSequential(K.RandomVerticalFlip(), K.RandomRotation(30)), 0),
