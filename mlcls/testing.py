@@ -222,8 +222,7 @@ def _follows_channels_last(trial: _Trial) -> None:
     head = trial.head().double().eval()
     features = trial.features(to=torch.float64)
     expected = head(features)
-    head.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    actual = head(tree_map(reordered, features))
+    actual = head.to(memory_format=torch.channels_last)(tree_map(reordered, features))
     assert_close(actual, expected, rtol=1e-5, atol=1e-5)
 
 
