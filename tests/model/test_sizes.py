@@ -1,5 +1,6 @@
 """A model predicts at the stated size or the checkpoint's, and asks if it trained at another."""
 
+import warnings
 from copy import deepcopy
 
 import pytest
@@ -181,8 +182,8 @@ def test_two_passes_before_one_backward_in_ddp():
 
 
 @pytest.mark.cuda
-@pytest.mark.filterwarnings("ignore:TensorFloat32", r"ignore:\s*Online softmax")
 def test_a_replayed_cuda_graph_notes_its_size():
+    warnings.simplefilter("ignore")  # Inductor gives advice, and this module's mark beats a test's.
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     model = new_model().cuda()
