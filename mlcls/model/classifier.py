@@ -329,9 +329,14 @@ class Classifier(nn.Module, Generic[Trunk]):
             >>> model.predict([Image.new("RGB", (40, 30))], progress=False)
             [[('cat', ...)]]
         """
-        batches = self._batches(photos, batch_size, workers, amp, progress, on_error)
-        stream = inference.predict_stream(
-            self.logits_only(), self._current_decisions(), batches, top_k
+        stream = self.predict_stream(
+            photos,
+            top_k=top_k,
+            batch_size=batch_size,
+            workers=workers,
+            amp=amp,
+            progress=progress,
+            on_error=on_error,
         )
         return [None if prediction is None else prediction.labels for prediction in stream]
 
