@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
-from unicodedata import normalize
+
+from mlcls._checks import nfc
 
 # ConceptNet keeps a point or an apostrophe inside a word or a number: "u.s", "adam's", "3.5".
 _INSIDE_A_WORD = r"(?<=[^\W\d_])[.'](?=[^\W\d_])|(?<=\d)[.,'](?=\d)"
@@ -25,7 +26,7 @@ def aliased(names: list[str], aliases: Mapping[str, str] | None) -> list[str]:
     aliases = {} if aliases is None else aliases
     if not isinstance(aliases, Mapping):
         raise TypeError(f"expected aliases to map names to phrases, got {type(aliases).__name__}")
-    aliases = {normalize("NFC", str(name)): alias for name, alias in aliases.items()}
+    aliases = {nfc(str(name)): alias for name, alias in aliases.items()}
     for name, alias in aliases.items():
         if name not in names:
             raise ValueError(
@@ -34,7 +35,7 @@ def aliased(names: list[str], aliases: Mapping[str, str] | None) -> list[str]:
             )
         if not isinstance(alias, str) or not alias.strip():
             raise ValueError(f"expected one word or phrase as the alias of {name!r}, got {alias!r}")
-    return [" ".join(normalize("NFC", aliases.get(name, name)).split()) for name in names]
+    return [" ".join(nfc(aliases.get(name, name)).split()) for name in names]
 
 
 def underscored(phrase: str) -> str:
@@ -44,7 +45,7 @@ def underscored(phrase: str) -> str:
 
 def term_of(phrase: str) -> str:
     """The key under which spellings meet that differ in case, or in what joins their words."""
-    return underscored(normalize("NFC", phrase).lower())
+    return underscored(nfc(phrase).lower())
 
 
 def words_of(phrase: str) -> list[str]:
@@ -55,7 +56,7 @@ def words_of(phrase: str) -> list[str]:
 
 def bare_term(phrase: str) -> str:
     """The term without punctuation: 'St. Bernard' is 'st_bernard'."""
-    return "_".join(words_of(normalize("NFC", phrase))).casefold()
+    return "_".join(words_of(nfc(phrase))).casefold()
 
 
 def terms_for(phrase: str, language: str) -> list[str]:

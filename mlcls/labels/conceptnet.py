@@ -5,14 +5,13 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
-from unicodedata import normalize
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from mlcls._checks import checked_class_names
+from mlcls._checks import checked_class_names, nfc
 from mlcls.labels._lines import encoding_problem, excerpt, line_error, numbered_lines
 from mlcls.labels._names import aliased, bare_term, concept_prefix, term_of, terms_for
 
@@ -109,7 +108,7 @@ def _matches_in_file(
     path: str | PathLike[str], positions: dict[str, int], prefix: str, progress: bool
 ) -> _Matches:
     def position_of(uri: str) -> int | None:
-        return positions.get(normalize("NFC", uri.strip().removeprefix(prefix).partition("/")[0]))
+        return positions.get(nfc(uri.strip().removeprefix(prefix).partition("/")[0]))
 
     last = None
     for number, line in numbered_lines(path, progress=progress):
